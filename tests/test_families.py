@@ -10,6 +10,7 @@ from sfi_gguf.llama_speculative import LlamaPromptLookupDecoding
 
 import sfi_gguf
 from sfi_gguf import SfiConfig
+from sfi_gguf.measure.probe import Probe
 
 Q8_0, Q4_0, Q5_0 = sfi_gguf.GGML_TYPE_Q8_0, sfi_gguf.GGML_TYPE_Q4_0, sfi_gguf.GGML_TYPE_Q5_0
 VARIANTS = [
@@ -46,6 +47,21 @@ def test_every_kind_of_step_equals_masked_dense_attention(tiny, family, options)
     assert stats.fast_steps >= 30
     assert stats.rows_read_share < 0.4
     assert n_echo > 0
+
+
+@pytest.mark.parametrize(("family", "options"), [*VARIANTS[: len(tiny_models.FAMILIES)], ("llama", {"n_ubatch": 32})])
+@pytest.mark.parametrize("n_prompt", [40, 230])  # under the budget, where the first steps are dense, and over it
+def test_known_tokens_take_the_same_steps_in_a_batch_as_one_by_one(tiny, family, options, n_prompt):
+    tokens = random_tokens(n_prompt + 100)
+    alone, probe = load(tiny(family), sfi=SMALL, **options), Probe(load(tiny(family), sfi=SMALL, **options), id)
+    expected = run(alone, tokens, n_prompt)[1:]
+    probe.begin(tokens[:n_prompt], SMALL)
+    rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in probe.steps(tokens[n_prompt:])), strict=True)
+    assert probe.llm.sfi_stats == alone.sfi_stats
+    assert sum(fast) == alone.sfi_stats.fast_steps > 60
+    # A batch rounds differently outside our steps, which may settle a near tie in a selection the other way.
+    dense = run(load(tiny(family), sfi=SfiConfig.dense(), **options), tokens, n_prompt)[1:]
+    assert np.abs(rows - expected).mean() < 0.05 * np.abs(dense - expected).mean()
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS[:-2])

@@ -202,6 +202,19 @@ def test_the_selector_equals_its_reference(runner, case, refine, look_ahead):
     layer.check_selection(q, slow, selected)
 
 
+def test_a_batch_of_steps_gives_the_bits_of_the_same_steps_one_by_one(runner, case):
+    selector, steps = Selector(n_sink=N_SINK, n_selected=30, look_ahead=3, n_pool=1), []
+    for i, kind in enumerate((DENSE, SLOW, FAST, FAST, SLOW, FAST)):
+        common = {"recent_start": 60 if i < 4 else 64, "n_held": 30 * (i > 1), "selector": selector}
+        steps.append(Step(kind=kind, n_rows=80 + i, n_echo=2, echo=(9 + i, 40), **common))
+    alone = Layer(runner, case)
+    q = alone.queries(len(steps))
+    outs, slots = zip(*(alone.run(q[i : i + 1], step) for i, step in enumerate(steps)), strict=True)
+    out, last_slots = Layer(runner, case).run(q, (Step * len(steps))(*steps))
+    np.testing.assert_array_equal(out, np.concatenate(outs))
+    np.testing.assert_array_equal(last_slots[:, :30], slots[-1][:, :30])
+
+
 def test_a_refresh_copies_only_the_rows_that_changed(runner):
     layer = Layer(runner, Case(threads=3))
     q = layer.queries()

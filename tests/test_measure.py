@@ -113,15 +113,15 @@ def test_questions_after_one_earlier_turn_share_it_and_get_the_same_logits(tiny)
     def answer(question):
         evaluated.clear()
         probe.begin_after(prompt.tolist(), reply.tolist(), question.tolist(), config)
-        return np.array([probe.step(token)[0].copy() for token in (11, 12, 13)])
+        return np.array([row.copy() for row, _ in probe.steps([11, 12, 13])])
 
     alone = answer(second)
     answer(first)
     assert np.array_equal(answer(second), alone)
-    assert evaluated == [20, 1, 1, 1]
+    assert evaluated == [20, 3]
     probe.begin(prompt.tolist(), SfiConfig.dense())
     answer(second)
-    assert evaluated == [16, *[1] * 10, 20, 1, 1, 1]
+    assert evaluated == [16, 10, 20, 3]
 
 
 @pytest.mark.parametrize(("written", "right"), [("A: 12, 34", 1), ("A. 12; 34", 1), ("A: 13, 34", 0), ("A: 12, 35", 0)])

@@ -75,9 +75,7 @@ def test_the_default_stays_close_to_dense_and_well_ahead_of_the_published_method
 
     def mean_kl(config):
         probe.begin(prompt, config)
-        return np.mean(
-            [kl_divergence(row, probe.step(token)[0]) for row, token in zip(dense, continuation, strict=True)]
-        )
+        return np.mean([kl_divergence(a, b) for a, (b, _) in zip(dense, probe.steps(continuation), strict=True)])
 
     ours = mean_kl(SfiConfig())
     assert ours <= 0.02
@@ -93,6 +91,6 @@ def test_a_real_sliding_window_model_takes_fast_steps_close_to_dense(gemma):
     kl = []
     for token in tokens[3000:3060]:
         stock.eval([token])
-        kl.append(kl_divergence(logits(stock), probe.step(token)[0]))
+        kl.append(kl_divergence(logits(stock), next(probe.steps([token]))[0]))
     assert probe.llm.sfi_stats.fast_steps >= 54
     assert np.mean(kl) <= 0.02

@@ -61,7 +61,7 @@ def force_fast(llm):
     """Asks the native side for a fast step, whatever the wrapper would have planned, and returns what ran."""
     plan = native.Plan(kind=Kind.FAST, selector=llm._stepper._plan.selector, n_echo=5)
     plan.echo[:5] = [-7, 10, 10, 10**9, llm.n_tokens]  # only row 10 is a candidate
-    native.set_plan(llm.ctx, plan)
+    native.set_plans(llm.ctx, plan, 1)
     llm._batch.set_batch([300], llm.n_tokens, False)
     llm.calls.clear()
     llm._ctx.decode(llm._batch)

@@ -31,7 +31,7 @@ struct sfi_selector {
     int32_t refine;     // run the published prior, fusion, Soft-NMS and head exclusivity
 };
 
-// What the wrapper wants of the next one-token decode. Without a plan, a decode is dense.
+// What the wrapper wants of one token's step. Without a plan, a token is read densely.
 struct sfi_plan {
     int32_t             kind;
     struct sfi_selector selector; // slow steps, and fast steps that have to become slow
@@ -40,12 +40,12 @@ struct sfi_plan {
 };
 
 struct sfi_status {
-    int64_t steps[3];     // graph runs, by sfi_step_kind
+    int64_t steps[3];     // by sfi_step_kind; a dense batch counts as one
     int64_t rows_read;    // by one-token steps, for each KV head of a global layer
     int64_t rows_total;   // that dense attention would have read in those steps
     int64_t state_bytes;  // at most: the packed rows, their index and the scratch
     int64_t row_bytes;    // of K and V in all global layers, for one row
-    int32_t last_kind;    // of the last graph run
+    int32_t last_kind;    // of the last step
     int32_t recent_start; // of the current selection
     int32_t scattered;    // rows are not in position order, so every step is dense
 };
@@ -71,7 +71,9 @@ SFI_API void sfi_set_cancel_flag(struct llama_context * ctx, int32_t * flag);
 // Where the op runs: "cuda", the CPU's instruction set, or both, as in "cuda+avx2". It lasts as long as the context.
 SFI_API const char * sfi_get_kernel(struct llama_context * ctx);
 
-SFI_API void sfi_set_plan(struct llama_context * ctx, const struct sfi_plan * plan);
+// One plan for each token of the next decode. Several are for tokens that are known beforehand: each takes the step
+// that it would take alone, and the weights are read once. That needs the cache on the CPU, or the batch is dense.
+SFI_API void sfi_set_plans(struct llama_context * ctx, const struct sfi_plan * plans, int32_t n_plans);
 
 SFI_API void sfi_get_status(struct llama_context * ctx, struct sfi_status * status);
 

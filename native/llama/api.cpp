@@ -73,7 +73,9 @@ const char * sfi_kernel_name() { return sfi::cpu_kernel_name(); }
 
 const char * sfi_get_kernel(llama_context * ctx) { return context_of(ctx).kernel().c_str(); }
 
-void sfi_set_plan(llama_context * ctx, const sfi_plan * plan) { context_of(ctx).set_plan(*plan); }
+void sfi_set_plans(llama_context * ctx, const sfi_plan * plans, int32_t n_plans) {
+    context_of(ctx).set_plans(plans, size_t(std::max(n_plans, 0)));
+}
 
 void sfi_get_status(llama_context * ctx, sfi_status * status) { *status = context_of(ctx).status(); }
 

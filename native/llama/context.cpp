@@ -21,6 +21,11 @@ void Context::invalidate() {
     stored_positions_.fill(-1);
 }
 
+void Context::set_plans(const sfi_plan * plans, size_t n) {
+    plans_.assign(plans, plans + n);
+    next_plan_ = 0;
+}
+
 void Context::notice_edits() {
     const uint32_t first = std::exchange(cache_.first_edited, UINT32_MAX);
     if (first >= n_ordered_) {
@@ -45,26 +50,43 @@ bool Context::in_order(const llama_ubatch & ubatch) {
 
 int Context::count_rows() const { return int(cache_.get_cells(0).used_max_p1()); }
 
-Step Context::begin_step(const llama_ubatch & ubatch, bool masked) {
-    status_.scattered = !in_order(ubatch);
+const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool masked) {
+    static constexpr sfi_plan kDense{};
 
+    status_.scattered  = !in_order(ubatch);
+    const int n_tokens = int(ubatch.n_tokens);
+
+    steps_.clear();
+    if (masked) {
+        next_plan_ = plans_.size();
+        steps_.push_back(begin_step(kDense, count_rows(), n_tokens));
+    } else {
+        for (int later = n_tokens - 1; later >= 0; --later) {
+            const sfi_plan & plan = next_plan_ < plans_.size() ? plans_[next_plan_++] : kDense;
+            steps_.push_back(begin_step(plan, count_rows() - later, 1));
+        }
+    }
+    return steps_;
+}
+
+Step Context::begin_step(const sfi_plan & plan, int n_rows, int n_tokens) {
     Step step{};
-    step.n_rows = count_rows();
-    step.kind   = std::exchange(plan_.kind, SFI_STEP_DENSE);
+    step.n_rows = n_rows;
+    step.kind   = plan.kind;
 
-    if (!masked && step.kind == SFI_STEP_FAST && n_held_ > 0) {
-        plan_fast(step);
-    } else if (masked || step.kind == SFI_STEP_DENSE || !plan_slow(step)) {
+    if (step.kind == SFI_STEP_FAST && n_held_ > 0) {
+        plan_fast(plan, step);
+    } else if (step.kind == SFI_STEP_DENSE || !plan_slow(plan, step)) {
         step.kind = SFI_STEP_DENSE;
         n_held_   = 0;
-        for (int at = step.n_rows - std::min<int>(ubatch.n_tokens, SFI_MAX_POOL); at < step.n_rows; ++at) {
+        for (int at = step.n_rows - std::min<int>(n_tokens, SFI_MAX_POOL); at < step.n_rows; ++at) {
             stored_positions_[at % SFI_MAX_POOL] = status_.scattered ? -1 : at;
         }
     }
 
     status_.last_kind = step.kind;
     status_.steps[step.kind] += 1;
-    if (ubatch.n_tokens == 1) {
+    if (n_tokens == 1) {
         const int in_fast_step = step.selector.n_sink + step.n_held + step.n_echo + step.n_rows - step.recent_start;
         status_.rows_read += step.kind == SFI_STEP_FAST ? in_fast_step : step.n_rows;
         status_.rows_total += step.n_rows;
@@ -73,8 +95,8 @@ Step Context::begin_step(const llama_ubatch & ubatch, bool masked) {
 }
 
 // False if there is nothing to select from.
-bool Context::plan_slow(Step & step) {
-    sfi_selector selector = plan_.selector;
+bool Context::plan_slow(const sfi_plan & plan, Step & step) {
+    sfi_selector selector = plan.selector;
     selector.n_sink       = std::clamp(selector.n_sink, 0, step.n_rows);
     selector.look_ahead   = std::clamp<int>(selector.look_ahead, 0, SFI_MAX_LOOK_AHEAD);
 
@@ -101,14 +123,14 @@ bool Context::plan_slow(Step & step) {
     return true;
 }
 
-void Context::plan_fast(Step & step) const {
+void Context::plan_fast(const sfi_plan & plan, Step & step) const {
     step.selector     = selector_;
     step.n_held       = n_held_;
     step.recent_start = status_.recent_start;
 
     const auto is_candidate = [&](int row) { return row >= selector_.n_sink && row < step.recent_start; };
-    const int  n_asked      = std::clamp<int>(plan_.n_echo, 0, SFI_MAX_ECHO);
-    int32_t *  end          = std::copy_if(plan_.echo, plan_.echo + n_asked, step.echo, is_candidate);
+    const int  n_asked      = std::clamp<int>(plan.n_echo, 0, SFI_MAX_ECHO);
+    int32_t *  end          = std::copy_if(plan.echo, plan.echo + n_asked, step.echo, is_candidate);
     std::sort(step.echo, end);
     step.n_echo = int(std::unique(step.echo, end) - step.echo);
 }
@@ -141,6 +163,7 @@ ggml_tensor * Context::layer_state(int il, const Shape & shape, const ggml_tenso
     if (const std::string name = home.op ? home.op->name : cpu_kernel_name(); kernel_.find(name) == std::string::npos) {
         kernel_ = kernel_.empty() ? name : home.op ? name + "+" + kernel_ : kernel_ + "+" + name;
     }
+    on_gpu_ |= home.op != nullptr;
     layers_.emplace(il, Layer{shape, std::move(context), std::move(buffer), state});
     return state;
 }

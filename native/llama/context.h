@@ -8,6 +8,7 @@
 #include <array>
 #include <map>
 #include <string>
+#include <vector>
 
 class llama_kv_cache;
 struct llama_ubatch;
@@ -25,7 +26,10 @@ class Context {
 
     const std::string & kernel() const { return kernel_; }
 
-    void set_plan(const sfi_plan & plan) { plan_ = plan; }
+    void set_plans(const sfi_plan * plans, size_t n);
+
+    // Whether each of a batch's tokens is to take a step of its own.
+    bool steps_through(size_t n_tokens) const { return !on_gpu_ && n_tokens <= plans_.size() - next_plan_; }
 
     void invalidate();
 
@@ -39,8 +43,8 @@ class Context {
     // Rows up to the last used one.
     int count_rows() const;
 
-    // Uses up the plan, and counts the step. Called once for each graph run.
-    Step begin_step(const llama_ubatch & ubatch, bool masked);
+    // Uses up plans, and counts the steps: one for each token, or one in all if `masked`. Called once for a graph run.
+    const std::vector<Step> & begin_steps(const llama_ubatch & ubatch, bool masked);
 
     // The layer's LayerState tensor, allocated beside `k` on first use.
     ggml_tensor * layer_state(int il, const Shape & shape, const ggml_tensor * k, const Home & home);
@@ -58,15 +62,20 @@ class Context {
     };
 
     void notice_edits();
-    bool plan_slow(Step & step);
-    void plan_fast(Step & step) const;
+    Step begin_step(const sfi_plan & plan, int n_rows, int n_tokens);
+    bool plan_slow(const sfi_plan & plan, Step & step);
+    void plan_fast(const sfi_plan & plan, Step & step) const;
 
     llama_kv_cache & cache_;
     const int        max_selected_;
 
     std::map<int, Layer> layers_; // by model layer: some models share one KV between layers
 
-    sfi_plan    plan_{};
+    std::vector<sfi_plan> plans_;
+    size_t                next_plan_ = 0;
+    std::vector<Step>     steps_; // of the current graph run
+
+    bool        on_gpu_ = false; // in any layer
     sfi_status  status_{};
     int64_t     scratch_bytes_ = 0;
     std::string kernel_;

@@ -17,18 +17,21 @@ namespace {
 // The one-token batch has to count as a step, or a GPU's scratch would be missed.
 bool is_rehearsal(const llama_ubatch & ubatch) { return ubatch.seq_id && ubatch.seq_id[0] == ubatch.seq_id_unq; }
 
-// Without the mask, a one-token step does nothing that grows with the context outside the op.
+// Without the mask, a step does nothing that grows with the context outside the op.
 bool needs_mask(const llama_cparams & cparams, const llama_ubatch & ubatch) {
-    return ubatch.n_tokens > 1 || !cparams.causal_attn || !(is_rehearsal(ubatch) || cparams.sfi->in_order(ubatch));
+    if (!cparams.causal_attn || is_rehearsal(ubatch)) {
+        return !cparams.causal_attn || ubatch.n_tokens > 1;
+    }
+    return (ubatch.n_tokens > 1 && !cparams.sfi->steps_through(ubatch.n_tokens)) || !cparams.sfi->in_order(ubatch);
 }
 
 // The Step tensor. Steps are decided and counted here, because a reused graph runs no other code of ours on the host.
 class StepInput : public llm_graph_input_i {
   public:
     StepInput(const llm_graph_context & graph, int64_t n_kv) :
-        tensor(new_step(graph.ctx0)),
-        query_slots(ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, std::min<int64_t>(graph.n_tokens, SFI_MAX_POOL))),
         masked(needs_mask(graph.cparams, graph.ubatch)),
+        tensor(new_steps(graph.ctx0, masked ? 1 : graph.n_tokens)),
+        query_slots(ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, std::min<int64_t>(graph.n_tokens, SFI_MAX_POOL))),
         context_(*graph.cparams.sfi),
         n_kv_(n_kv) {
         ggml_set_input(tensor);
@@ -47,13 +50,13 @@ class StepInput : public llm_graph_input_i {
     }
 
     void set_input(const llama_ubatch * ubatch) override {
-        const Step step = context_.begin_step(*ubatch, masked);
+        const std::vector<Step> & steps = context_.begin_steps(*ubatch, masked);
 
         int32_t slots[SFI_MAX_POOL];
         for (int i = 0, n = int(query_slots->ne[0]); i < n; ++i) {
-            slots[i] = (step.n_rows - n + i) % SFI_MAX_POOL;
+            slots[i] = (steps.back().n_rows - n + i) % SFI_MAX_POOL;
         }
-        set_if_read(tensor, &step);
+        set_if_read(tensor, steps.data());
         set_if_read(query_slots, slots);
     }
 
@@ -62,9 +65,9 @@ class StepInput : public llm_graph_input_i {
         return masked == needs_mask(params.cparams, params.ubatch) && context_.count_rows() <= n_kv_;
     }
 
+    const bool          masked;
     ggml_tensor * const tensor;
     ggml_tensor * const query_slots; // in LayerState::prompt_q, of the batch's last tokens
-    const bool          masked;
 
   private:
     static void set_if_read(ggml_tensor * input, const void * data) {

@@ -30,8 +30,8 @@ constexpr ggml_type ggml_type_of(KvType type) {
     return type == KvType::f16 ? GGML_TYPE_F16 : type == KvType::q8_0 ? GGML_TYPE_Q8_0 : GGML_TYPE_Q4_0;
 }
 
-inline ggml_tensor * new_step(ggml_context * context) {
-    return ggml_new_tensor_1d(context, GGML_TYPE_I32, sizeof(Step) / sizeof(int32_t));
+inline ggml_tensor * new_steps(ggml_context * context, int64_t n) {
+    return ggml_new_tensor_2d(context, GGML_TYPE_I32, sizeof(Step) / sizeof(int32_t), n);
 }
 
 // A LayerState. It is typed f32 so that a graph can write to a view of its queries.

@@ -62,11 +62,11 @@ constexpr size_t selector_scratch_bytes(const Shape & s) {
     return sizeof(float) * s.n_ctx * s.n_head * (kMaxProbes + 3);
 }
 
-// One graph run, the same for all layers. It travels in an input tensor, so that one graph serves every kind of step.
+// One step, the same for all layers. It travels in an input tensor, so that one graph serves every kind of step.
 // The glue has checked it: n_sink <= echo < recent_start < n_rows, and n_selected fits the candidates and the slots.
 struct Step {
     int32_t      kind;
-    int32_t      n_rows;       // in the cache, with this run's own
+    int32_t      n_rows;       // in the cache, with this step's own
     int32_t      recent_start; // candidates are the rows from selector.n_sink up to here
     int32_t      n_held;       // slots that hold a current row as the step begins; 0 starts a new selection
     sfi_selector selector;     // n_pool counts the stored queries that are usable
@@ -135,8 +135,8 @@ struct Params {
     const char * v; // [n_kv][n_head_kv][d_v]
     size_t       v_stride;
 
-    // [n_tokens][n_kv] f16, 0 or -inf. Only a one-token step over rows in position order may have none,
-    // and only a step without one may be slow or fast.
+    // [n_tokens][n_kv] f16, 0 or -inf. Only steps over rows in position order may have none, and only they may be slow
+    // or fast. Without a mask, each token has a Step of its own.
     const uint16_t * mask;
     const float *    sink_logits; // [n_head] or null: a logit that joins the softmax and has no value (gpt-oss)
     const Step *     step;        // null, with `state`, in a layer that only runs dense

@@ -18,7 +18,7 @@ inline Sources new_sources(ggml_context * context, const Shape & s) {
     sources[kSrcQ]     = ggml_new_tensor_3d(context, GGML_TYPE_F32, s.d_k, s.n_head, s.n_tokens);
     sources[kSrcK]     = ggml_new_tensor_3d(context, ggml_type_of(s.type_k), s.d_k, s.n_head_kv, s.n_kv);
     sources[kSrcV]     = ggml_new_tensor_3d(context, ggml_type_of(s.type_v), s.d_v, s.n_head_kv, s.n_kv);
-    sources[kSrcStep]  = new_step(context);
+    sources[kSrcStep]  = new_steps(context, 1);
     sources[kSrcState] = new_state(context, s);
     return sources;
 }

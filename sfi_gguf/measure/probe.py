@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,7 +12,7 @@ from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.chat.prefix import common_length
 from sfi_gguf.engine import Llama
 from sfi_gguf.errors import ModelError
-from sfi_gguf.policy import SfiConfig
+from sfi_gguf.policy import Kind, SfiConfig
 
 Logits = npt.NDArray[np.float32]
 
@@ -50,23 +51,17 @@ class Probe:
         turn = (prompt + reply, config)
         if turn != self._turn or not self._rewind(len(prompt) + len(reply)):
             self.begin(prompt, config)
-            for token in reply:
-                self.step(token)
+            deque(self.steps(reply), maxlen=0)
             self._turn = turn
         self.read(question)
 
     def read(self, tokens: list[int], *, all_logits: bool = False) -> None:
         """One dense batch, also where it is a single token."""
-        llm, start = self.llm, self.llm.n_tokens
-        llm._batch.set_batch(tokens, start, all_logits)
-        llm._ctx.decode(llm._batch)
-        llm.input_ids[start : start + len(tokens)] = tokens
-        llm.n_tokens = self._heard = start + len(tokens)
+        start = self.llm.n_tokens
+        self._decode(tokens, all_logits=all_logits)
         self._stepper.restart()
         self._stepper.refresh()
-        if len(self._dense) == start:
-            self._dense += tokens
-        self._on_tokens(len(tokens))
+        self._note_dense(start, tokens)
 
     def dense_logits(self, tokens: list[int]) -> Iterator[Logits]:
         """The logits after each token under dense attention, which a batch gives sooner than steps."""
@@ -75,17 +70,31 @@ class Probe:
             self.read(batch, all_logits=True)
             yield from map(self._logits, range(len(batch)))
 
-    def step(self, token: int) -> tuple[Logits, bool]:
-        """Feed a token as if it had been sampled. Returns the logits, and whether the step was fast."""
-        before = self.llm.sfi_stats
-        self.llm.eval([token])
-        taken = self.llm.sfi_stats - before
-        if taken.dense_steps:
-            self._heard = self.llm.n_tokens
-            if len(self._dense) == self._heard - 1:
-                self._dense.append(token)
-        self._on_tokens(1)
-        return self._logits(-1), taken.fast_steps > 0
+    def steps(self, tokens: list[int]) -> Iterator[tuple[Logits, bool]]:
+        """Feed tokens as if they had been sampled: the logits after each, and whether its step was fast.
+
+        Each takes the step that it would take alone, but a batch of them reads the weights once.
+        """
+        for at in range(0, len(tokens), _SCORED_BATCH):
+            start, batch = self.llm.n_tokens, tokens[at : at + _SCORED_BATCH]
+            with self._stepper.steps(self.llm.input_ids[:start], batch) as kinds:
+                self._decode(batch, all_logits=True)
+            if n_dense := kinds.count(Kind.DENSE):
+                self._note_dense(start, batch[:n_dense])
+            yield from ((self._logits(i), kind == Kind.FAST) for i, kind in enumerate(kinds))
+
+    def _decode(self, tokens: list[int], *, all_logits: bool) -> None:
+        llm, start = self.llm, self.llm.n_tokens
+        llm._batch.set_batch(tokens, start, all_logits)
+        llm._ctx.decode(llm._batch)
+        llm.input_ids[start : start + len(tokens)] = tokens
+        llm.n_tokens = start + len(tokens)
+        self._on_tokens(len(tokens))
+
+    def _note_dense(self, start: int, tokens: list[int]) -> None:
+        self._heard = start + len(tokens)
+        if len(self._dense) == start:
+            self._dense += tokens
 
     def _rewind(self, n_tokens: int) -> bool:
         """False for a hybrid model, which cannot."""

@@ -19,7 +19,7 @@ from sfi_gguf.measure.tasks import Case, Document
 from sfi_gguf.measure.turns import Turns
 
 LONG_REPLY = "long-reply"
-COPYING = ("quote", "rename")  # scored token by token; a look-up is lost at its first wrong token
+COPYING = ("quote", "rename")  # also scored token by token
 
 _LONG_PROMPT = "Write a very long story, with many chapters, about a cartographer who maps an unknown coast."
 _TEMPERATURE, _TOP_K = 0.8, 40
@@ -123,8 +123,6 @@ class Trials:
             if i in scored:
                 right.append(bool(logits.argmax() == reply[i]))
                 fast.append(is_fast)
-                if not right[-1] and case.task not in COPYING:
-                    break
         return right, fast
 
     def _feed(
@@ -149,12 +147,10 @@ class Trials:
             probe.begin_after(prompt, *turn, policy.config)
         else:
             probe.begin(prompt, policy.config)
-        for token in tokens:
-            before = probe.llm.sfi_stats
-            result = probe.step(token)
-            if task:
-                self._card.add_cost(task, policy.name, probe.llm.sfi_stats - before)
-            yield result
+        before = probe.llm.sfi_stats
+        yield from probe.steps(tokens)
+        if task:
+            self._card.add_cost(task, policy.name, probe.llm.sfi_stats - before)
 
     def _write(
         self, policy: Policy, prompt: list[int], given: list[int], n_tokens: int, seed: int
@@ -166,7 +162,7 @@ class Trials:
         before = probe.llm.sfi_stats
         kept = {}
         for position in range(len(given), n_tokens):
-            logits, _ = probe.step(history[-1])
+            logits, _ = next(probe.steps(history[-1:]))
             if policy != DENSE and position % _SCORED_EVERY == 0:
                 kept[position] = compact(logits)
             history.append(self._draw(logits, np.random.default_rng([seed, position])))
