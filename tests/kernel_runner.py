@@ -103,6 +103,7 @@ class Step(ctypes.Structure):
         ("selector", Selector),
         ("n_echo", ctypes.c_int32),
         ("echo", ctypes.c_int32 * MAX_ECHO),
+        ("reply_query", ctypes.c_int32),
     )
 
 

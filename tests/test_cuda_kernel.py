@@ -17,6 +17,7 @@ from test_kernel import (  # noqa: F401  (they run again here, on this file's fi
     test_a_dense_step_equals_the_reference_and_reads_no_padding,
     test_a_fast_step_equals_masked_dense_attention_and_reads_only_its_rows,
     test_a_refresh_copies_only_the_rows_that_changed,
+    test_a_refresh_hears_the_queries_that_fast_steps_stored_and_the_prompts_are_kept,
     test_every_candidate_can_be_selected,
     test_the_selector_equals_its_reference,
     test_ties_go_to_the_newest_rows,

@@ -29,7 +29,7 @@ def reference(ids, first, end, max_rows=256):
         if len(occurrences) <= 4:
             for j in reversed(occurrences):
                 rows += range(j - 2, j + b + 8)
-    rows += [j + d for j in ranked[16:48] for d in (0, 1)]
+    rows += [j + 1 for j in ranked[16:208]]
     return sorted(list(dict.fromkeys(row for row in rows if row in candidates))[:max_rows])
 
 
@@ -92,7 +92,7 @@ def test_rows_stay_among_the_candidates():
 @pytest.mark.parametrize(("shared", "kept"), [(15, True), (16, False)])
 def test_an_old_match_wins_only_by_a_longer_suffix_within_sixteen_tokens(shared, kept):
     passage = list(range(20))
-    ids = passage + [99, *passage[-shared:]] * 48
+    ids = passage + [99, *passage[-shared:]] * 208
     assert (19 in rows_for(ids + passage, len(ids), first=0)) == kept
 
 

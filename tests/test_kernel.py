@@ -105,10 +105,11 @@ class Layer:
         self.check(q, out, np.ones((1, n_rows), bool))
         return step, slots[:, :n_selected]
 
-    def fast(self, q, slow, n_rows, echo=()):
+    def fast(self, q, slow, n_rows, echo=(), reply_query=-1):
         n_held = slow.selector.n_selected
         step = Step(kind=FAST, n_rows=n_rows, recent_start=slow.recent_start, n_held=n_held, selector=slow.selector)
         step.n_echo, step.echo[: len(echo)] = len(echo), echo
+        step.reply_query = reply_query
         return self.run(q, step)[0]
 
     def check_selection(self, queries, slow, selected):
@@ -200,6 +201,21 @@ def test_the_selector_equals_its_reference(runner, case, refine, look_ahead):
     q = layer.queries()
     slow, selected = layer.slow(q, n_rows + 1, 57, n_held=40, refine=refine, look_ahead=look_ahead)
     layer.check_selection(q, slow, selected)
+
+
+def test_a_refresh_hears_the_queries_that_fast_steps_stored_and_the_prompts_are_kept(runner):
+    layer = Layer(runner, Case(d=80, group=1, threads=3))
+    prompt = layer.queries(16)
+    layer.run(prompt, Step(kind=DENSE, n_rows=300), causal(16, 300, layer.case.rows))
+    slow, _ = layer.slow(layer.queries(), 301, 40)
+    reply = layer.queries(9)
+    for i, stored_as in enumerate((*range(7), 1, -1)):
+        layer.fast(reply[i : i + 1], slow, 302 + i, reply_query=stored_as)
+
+    q = layer.queries()
+    layer.check_selection(np.concatenate([q, reply[[0, 7]]]), *layer.slow(q, 311, 40, n_held=40, n_pool=2))
+    layer.check_selection(np.concatenate([q, reply[[0, *range(2, 8)]]]), *layer.slow(q, 312, 40, n_held=40, n_pool=7))
+    layer.check_selection(np.concatenate([q, prompt]), *layer.slow(q, 301, 40, n_pool=16))
 
 
 def test_a_batch_of_steps_gives_the_bits_of_the_same_steps_one_by_one(runner, case):

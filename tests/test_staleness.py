@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -135,3 +136,19 @@ def test_the_first_selection_of_a_reply_pools_the_prompts_last_queries(tiny):
         llm.eval([300])
         for call in llm.check_calls():
             llm.check_selection(call, np.concatenate([call.q, prompt[call.layer][-16:]]))
+
+
+@pytest.mark.parametrize(("queries", "heard"), [(1, [[], []]), (4, [[16], [33]]), (7, [[8, 16], [16, 25, 33]])])
+def test_a_refresh_makes_up_its_queries_from_every_eighth_fast_step(tiny, queries, heard):
+    """Two query heads share a KV head here, and steps 0, 20 and 40 are slow."""
+    config = replace(SMALL, min_span=20, max_span=20, queries=queries)
+    llm = load(tiny(), Watched, sfi=config)
+    llm.eval(random_tokens(200))
+    for seed in (1, 2):  # a regenerated reply hears nothing of the one before
+        llm.n_tokens, steps = 200, []
+        for i, token in enumerate(random_tokens(41, seed)):
+            llm.calls = []
+            llm.eval([token])
+            steps.append(llm.check_calls())
+            for layer, call in enumerate(steps[i] if i in (20, 40) else []):
+                llm.check_selection(call, np.concatenate([steps[j][layer].q for j in (i, *heard[i // 40])]))

@@ -27,8 +27,8 @@ Params one_token(Params p, int token) {
 }
 
 void run(const Params & params, const Team & team, void * work) {
-    if (params.step && params.kind() == SFI_STEP_DENSE) {
-        store_prompt_queries(params, team);
+    if (params.step) {
+        store_queries(params, team);
     }
     (params.shape.n_tokens == 1 ? decode : batch)(params, team, work);
 }

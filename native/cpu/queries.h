@@ -1,5 +1,5 @@
-// Probes: the queries that a step scores the rows with. Probe 0 is the step's own. A reply's first slow step also
-// scores them with the prompt's last queries, which only the Selector hears.
+// Probes: the queries that a step scores the rows with. Probe 0 is the step's own. A slow step may also score them
+// with stored queries, which only the Selector hears.
 #pragma once
 
 #include "attend.h"
@@ -10,22 +10,23 @@ namespace sfi::cpu {
 
 inline int count_probes(const Params & p) { return 1 + (p.kind() == SFI_STEP_SLOW ? p.step->selector.n_pool : 0); }
 
-inline float * stored_query(const Params & p, int position, int head) {
+inline float * stored_query(const Params & p, int at, int head) {
     const Shape & s = p.shape;
-    return LayerState(s, p.state).prompt_q + (size_t(position % SFI_MAX_POOL) * s.n_head + head) * s.d_k;
+    return LayerState(s, p.state).queries + (size_t(at) * s.n_head + head) * s.d_k;
 }
 
 inline const float * probe_query(const Params & p, int head, int probe) {
-    return probe == 0 ? p.query(0, head) : stored_query(p, p.step->n_rows - 1 - probe, head);
+    return probe == 0 ? p.query(0, head) : stored_query(p, p.step->probe_at(probe), head);
 }
 
-// Dense steps keep their last queries, for the reply that may follow.
-inline void store_prompt_queries(const Params & p, const Team & team) {
+// For a later selection.
+inline void store_queries(const Params & p, const Team & team) {
     const Shape & s     = p.shape;
     const Range   heads = team.share(s.n_head);
     for (int token = std::max(0, s.n_tokens - SFI_MAX_POOL); token < s.n_tokens; ++token) {
-        for (int head = heads.begin; head < heads.end; ++head) {
-            std::copy_n(p.query(token, head), s.d_k, stored_query(p, p.step->n_rows - s.n_tokens + token, head));
+        const int at = p.step->store_at(p.step->n_rows - s.n_tokens + token);
+        for (int head = heads.begin; at != kNotStored && head < heads.end; ++head) {
+            std::copy_n(p.query(token, head), s.d_k, stored_query(p, at, head));
         }
     }
 }

@@ -80,8 +80,8 @@ struct Call {
     // Where a KV head's query is in Work::candidates and Work::logits.
     __device__ size_t query_index(int kv_head, int j) const { return kv_head * p.shape.group() * kMaxProbes + j; }
 
-    __device__ float * stored_query(int position, int head) const {
-        return state.prompt_q + (size_t(position % SFI_MAX_POOL) * p.shape.n_head + head) * p.shape.d_k;
+    __device__ float * stored_query(int at, int head) const {
+        return state.queries + (size_t(at) * p.shape.n_head + head) * p.shape.d_k;
     }
 
     // LayerState::held, in words of a warp's ballot.

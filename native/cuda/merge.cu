@@ -53,11 +53,11 @@ __device__ __forceinline__ void write_output(const Call & call, int head, int di
     }
 }
 
-// A dense step keeps its query, for the reply that may follow.
+// For a later selection.
 __device__ __forceinline__ void store_query(const Call & call, int head) {
-    float * stored = call.stored_query(call.p.step->n_rows - 1, head);
-    for (int dim = thread_index(); dim < call.p.shape.d_k; dim += kThreads) {
-        stored[dim] = call.p.query(0, head)[dim];
+    const int at = call.p.step->store_at(call.p.step->n_rows - 1);
+    for (int dim = thread_index(); at != kNotStored && dim < call.p.shape.d_k; dim += kThreads) {
+        call.stored_query(at, head)[dim] = call.p.query(0, head)[dim];
     }
 }
 
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kThreads) merge(const Call call) {
 
     if (const int i = index - count_output_blocks(s); i < 0) {
         write_output(call, index % s.n_head, index / s.n_head * kWarp + lane_index());
-        if (index < s.n_head && call.p.step->kind == SFI_STEP_DENSE) {
+        if (index < s.n_head) {
             store_query(call, index);
         }
     } else if (call.is_slow()) {

@@ -66,7 +66,7 @@ template <KvType kTypeK, KvType kTypeV> class Sweep {
         write_values(first, n_slices, n_streams, sums);
     }
 
-    // The prompt's queries, which only the Selector hears. K is read again for each tile of them, once in a reply.
+    // Stored queries, which only the Selector hears. K is read again for each tile of them.
     __device__ __forceinline__ void probe(int first, int end) const {
         load_queries(first, end);
 
@@ -85,7 +85,7 @@ template <KvType kTypeK, KvType kTypeV> class Sweep {
         const int     j = first + quad_index(), probe = j / s_.group(), head = kv_head_ * s_.group() + j % s_.group();
         const float * q = j >= end     ? nullptr
                           : probe == 0 ? call_.p.query(0, head)
-                                       : call_.stored_query(call_.p.step->n_rows - 1 - probe, head);
+                                       : call_.stored_query(call_.p.step->probe_at(probe), head);
 
         for (int i = warp_index(); i < ceil_div(s_.d_k, kBlock); i += kSweepWarps) {
             const int dim = KeyLayout::dim(i);

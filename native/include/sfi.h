@@ -17,7 +17,7 @@ struct llama_context;
 struct llama_context_params;
 struct llama_model;
 
-enum { SFI_MAX_ECHO = 512, SFI_MAX_POOL = 16, SFI_MAX_LOOK_AHEAD = 256 };
+enum { SFI_MAX_ECHO = 512, SFI_MAX_POOL = 16, SFI_MAX_QUERIES = 8, SFI_MAX_LOOK_AHEAD = 256 };
 
 enum sfi_step_kind { SFI_STEP_DENSE = 0, SFI_STEP_SLOW = 1, SFI_STEP_FAST = 2 };
 
@@ -27,6 +27,7 @@ struct sfi_selector {
     int32_t n_recent;   // recent starts this many rows before the slow step's own
     int32_t n_selected; // for each KV head
     int32_t n_pool;     // the prompt's last queries that a reply's first selection also hears
+    int32_t n_queries;  // that a later one hears for each KV head, at least; fast steps make up the number
     int32_t look_ahead; // rows after a hit that share its score
     int32_t refine;     // run the published prior, fusion, Soft-NMS and head exclusivity
 };

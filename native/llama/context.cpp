@@ -10,6 +10,9 @@
 
 namespace sfi {
 
+// Fast steps from one stored query to the next. Three of them then spread over a usual sentence.
+constexpr int kQueryStride = 8;
+
 Context::Context(llama_kv_cache & cache, int max_selected) :
     cache_(cache),
     max_selected_(std::clamp<int>(max_selected, 0, int(cache.get_size()))) {
@@ -110,10 +113,11 @@ bool Context::plan_slow(const sfi_plan & plan, Step & step) {
         n_held_ = 0;
     }
 
-    const int most  = n_held_ == 0 ? std::min({selector.n_pool, max_pool_, step.n_rows - 1}) : 0;
-    selector.n_pool = 0;
-    for (int at = step.n_rows - 2; selector.n_pool < most && stored_positions_[at % SFI_MAX_POOL] == at; --at) {
-        ++selector.n_pool;
+    if (n_held_ == 0) {
+        n_fast_ = n_reply_queries_ = 0;
+        selector.n_pool            = count_prompt_queries(selector.n_pool, step.n_rows);
+    } else {
+        selector.n_pool = std::min(count_reply_queries(selector.n_queries), n_reply_queries_);
     }
 
     step.kind     = SFI_STEP_SLOW;
@@ -123,10 +127,31 @@ bool Context::plan_slow(const sfi_plan & plan, Step & step) {
     return true;
 }
 
-void Context::plan_fast(const sfi_plan & plan, Step & step) const {
+// The stored ones that lead up to a step without a gap.
+int Context::count_prompt_queries(int most, int n_rows) const {
+    most  = std::min({most, max_pool_, n_rows - 1});
+    int n = 0;
+    for (int at = n_rows - 2; n < most && stored_positions_[at % SFI_MAX_POOL] == at; --at) {
+        ++n;
+    }
+    return n;
+}
+
+// That a refresh needs beside its own, for a KV head to hear `n_queries`.
+int Context::count_reply_queries(int n_queries) const {
+    return ceil_div<int>(std::clamp<int>(n_queries, 1, SFI_MAX_QUERIES), least_group_) - 1;
+}
+
+void Context::plan_fast(const sfi_plan & plan, Step & step) {
     step.selector     = selector_;
     step.n_held       = n_held_;
     step.recent_start = status_.recent_start;
+
+    step.reply_query = kNotStored;
+    if (const int n = count_reply_queries(selector_.n_queries); n > 0 && ++n_fast_ % kQueryStride == 0) {
+        // They fill up without a gap, and then the oldest goes.
+        step.reply_query = n_reply_queries_ < n ? n_reply_queries_++ : (n_fast_ / kQueryStride - 1) % n;
+    }
 
     const auto is_candidate = [&](int row) { return row >= selector_.n_sink && row < step.recent_start; };
     const int  n_asked      = std::clamp<int>(plan.n_echo, 0, SFI_MAX_ECHO);
@@ -163,6 +188,7 @@ ggml_tensor * Context::layer_state(int il, const Shape & shape, const ggml_tenso
     if (const std::string name = home.op ? home.op->name : cpu_kernel_name(); kernel_.find(name) == std::string::npos) {
         kernel_ = kernel_.empty() ? name : home.op ? name + "+" + kernel_ : kernel_ + "+" + name;
     }
+    least_group_ = std::min(least_group_, shape.group());
     on_gpu_ |= home.op != nullptr;
     layers_.emplace(il, Layer{shape, std::move(context), std::move(buffer), state});
     return state;

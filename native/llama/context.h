@@ -64,7 +64,9 @@ class Context {
     void notice_edits();
     Step begin_step(const sfi_plan & plan, int n_rows, int n_tokens);
     bool plan_slow(const sfi_plan & plan, Step & step);
-    void plan_fast(const sfi_plan & plan, Step & step) const;
+    void plan_fast(const sfi_plan & plan, Step & step);
+    int  count_prompt_queries(int most, int n_rows) const;
+    int  count_reply_queries(int n_queries) const;
 
     llama_kv_cache & cache_;
     const int        max_selected_;
@@ -84,8 +86,12 @@ class Context {
     int          n_held_    = 0; // 0: there is no current selection
     sfi_selector selector_{};    // that made the selection
 
+    int n_fast_          = 0;               // steps since the selection began
+    int n_reply_queries_ = 0;               // that they have stored
+    int least_group_     = SFI_MAX_QUERIES; // query heads for each KV head, over the layers
+
     int                           max_pool_ = SFI_MAX_POOL;
-    std::array<int, SFI_MAX_POOL> stored_positions_; // of LayerState::prompt_q; -1 for none
+    std::array<int, SFI_MAX_POOL> stored_positions_; // of the prompt's stored queries; -1 for none
 };
 
 } // namespace sfi

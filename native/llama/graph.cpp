@@ -67,7 +67,7 @@ class StepInput : public llm_graph_input_i {
 
     const bool          masked;
     ggml_tensor * const tensor;
-    ggml_tensor * const query_slots; // in LayerState::prompt_q, of the batch's last tokens
+    ggml_tensor * const query_slots; // in LayerState::queries, of the batch's last tokens
 
   private:
     static void set_if_read(ggml_tensor * input, const void * data) {
@@ -97,7 +97,7 @@ void store_queries(const llm_graph_context & graph, const Shape & s, ggml_tensor
     ggml_tensor * last =
         ggml_view_3d(graph.ctx0, q, s.d_k, n, s.n_head, q->nb[2], q->nb[1], (s.n_tokens - n) * q->nb[2]);
     ggml_tensor * stored = ggml_view_3d(graph.ctx0, state, s.d_k, SFI_MAX_POOL, s.n_head, s.n_head * head, head,
-                                        LayerState(s, nullptr).prompt_q_offset);
+                                        LayerState(s, nullptr).queries_offset);
     ggml_build_forward_expand(graph.gf, ggml_set_rows(graph.ctx0, stored, last, step.query_slots));
 }
 

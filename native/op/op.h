@@ -53,8 +53,12 @@ struct Shape {
     SFI_HOST_DEVICE size_t v_bytes() const { return row_bytes(type_v, d_v); }
 };
 
-// Probes are the queries that a step scores the rows with: its own, then the prompt's last ones for the Selector.
+// Probes are the queries that a step scores the rows with: its own, then stored ones that only the Selector hears.
 constexpr int kMaxProbes = 1 + SFI_MAX_POOL;
+
+// A layer stores the prompt's last queries, by position modulo SFI_MAX_POOL, and after them some of the reply's.
+constexpr int kStoredQueries = SFI_MAX_POOL + SFI_MAX_QUERIES - 1;
+constexpr int kNotStored     = -1;
 
 // What a slow step over a full cache needs on any back end, give or take the partial softmaxes: a float for each row,
 // query head and probe, and for the Selector's three arrays. Layers share it.
@@ -72,6 +76,20 @@ struct Step {
     sfi_selector selector;     // n_pool counts the stored queries that are usable
     int32_t      n_echo;
     int32_t      echo[SFI_MAX_ECHO]; // ascending
+    int32_t      reply_query;        // which of the reply's stored queries a fast step replaces, or kNotStored
+
+    // Where the query at `position`, one of this step's, is stored.
+    SFI_HOST_DEVICE int store_at(int position) const {
+        if (kind == SFI_STEP_DENSE) {
+            return position % SFI_MAX_POOL;
+        }
+        return kind == SFI_STEP_FAST && reply_query != kNotStored ? SFI_MAX_POOL + reply_query : kNotStored;
+    }
+
+    // Where probes 1 to selector.n_pool are: a new selection hears the prompt, and a refresh hears the reply.
+    SFI_HOST_DEVICE int probe_at(int probe) const {
+        return n_held == 0 ? (n_rows - 1 - probe) % SFI_MAX_POOL : SFI_MAX_POOL + probe - 1;
+    }
 };
 
 // Lays out 64-byte aligned arrays one after another. Over a null base it only measures them.
@@ -96,13 +114,13 @@ class Arena {
 
 // What a layer keeps between steps, in one tensor beside its K.
 struct LayerState {
-    size_t     n_words;  // of a head's bitmap
-    int32_t *  slots;    // [n_head_kv][max_selected] the cache row in each slot, in no order
-    uint64_t * held;     // [n_head_kv][n_words] a bit for each cache row that is in a slot
-    float *    prompt_q; // [SFI_MAX_POOL][n_head][d_k] the last densely read queries, by position modulo the size
-    char *     k;        // [max_selected][n_head_kv] packed rows, laid out and typed like the cache
+    size_t     n_words; // of a head's bitmap
+    int32_t *  slots;   // [n_head_kv][max_selected] the cache row in each slot, in no order
+    uint64_t * held;    // [n_head_kv][n_words] a bit for each cache row that is in a slot
+    float *    queries; // [kStoredQueries][n_head][d_k]
+    char *     k;       // [max_selected][n_head_kv] packed rows, laid out and typed like the cache
     char *     v;
-    size_t     prompt_q_offset;
+    size_t     queries_offset;
     size_t     index_size; // of all that comes before k
     size_t     size;
 
@@ -110,14 +128,14 @@ struct LayerState {
         const size_t n_slots = size_t(s.n_head_kv) * s.max_selected;
 
         Arena arena(base);
-        slots           = arena.take<int32_t>(n_slots);
-        held            = arena.take<uint64_t>(s.n_head_kv * n_words);
-        prompt_q_offset = arena.size();
-        prompt_q        = arena.take<float>(size_t(SFI_MAX_POOL) * s.n_head * s.d_k);
-        index_size      = arena.size();
-        k               = arena.take<char>(n_slots * s.k_bytes());
-        v               = arena.take<char>(n_slots * s.v_bytes());
-        size            = arena.size();
+        slots          = arena.take<int32_t>(n_slots);
+        held           = arena.take<uint64_t>(s.n_head_kv * n_words);
+        queries_offset = arena.size();
+        queries        = arena.take<float>(size_t(kStoredQueries) * s.n_head * s.d_k);
+        index_size     = arena.size();
+        k              = arena.take<char>(n_slots * s.k_bytes());
+        v              = arena.take<char>(n_slots * s.v_bytes());
+        size           = arena.size();
     }
 
     bool holds(int head, int row) const { return held[head * n_words + row / 64] >> (row % 64) & 1; }

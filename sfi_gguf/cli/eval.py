@@ -10,7 +10,9 @@ TASKS = (
     "prose", "code", "quote", "rename", "needle", "multi-key", "multi-value", "json", "paraphrase", "later-turn",
     "long-reply",
 )  # fmt: skip
-POLICIES = ("paper", "default", "paper-matched", "cut", "paper-cut", "no-echo", "no-look-ahead", "q8_0", "q4_0")
+POLICIES = (
+    "paper", "default", "paper-matched", "cut", "paper-cut", "no-echo", "no-look-ahead", "no-pooling", "q8_0", "q4_0",
+)  # fmt: skip
 
 
 def add_parser(subparsers: options.Subparsers) -> None:

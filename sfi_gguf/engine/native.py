@@ -19,6 +19,7 @@ class Selector(ctypes.Structure):
         ("n_recent", c_int32),
         ("n_selected", c_int32),
         ("n_pool", c_int32),
+        ("n_queries", c_int32),
         ("look_ahead", c_int32),
         ("refine", c_int32),
     )

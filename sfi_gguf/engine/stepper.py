@@ -34,6 +34,7 @@ class Stepper:
             n_sink=config.sink,
             n_recent=config.recent,
             n_pool=config.pool,
+            n_queries=config.queries,
             look_ahead=config.look_ahead,
             refine=config.refine,
         )

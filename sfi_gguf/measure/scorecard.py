@@ -38,7 +38,7 @@ class Scorecard:
     def __init__(self) -> None:
         # task -> measure -> policy -> groups of values
         self._values: dict[str, dict[str, dict[str, Groups]]] = defaultdict(lambda: defaultdict(dict))
-        self._rows: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0])
+        self._costs: dict[tuple[str, str], SfiStats] = defaultdict(SfiStats)
 
     def add(self, task: str, measure: str, policy: str, values: Sequence[Any]) -> None:
         """The values of one case."""
@@ -52,9 +52,7 @@ class Scorecard:
             self.add(task, measure, policy, values[start : start + _RUN])
 
     def add_cost(self, task: str, policy: str, stats: SfiStats) -> None:
-        rows = self._rows[task, policy]
-        rows[0] += stats.rows_read
-        rows[1] += stats.rows_total
+        self._costs[task, policy] += stats
 
     def total(self, task: str, measure: str, policy: str) -> int:
         return sum(map(sum, self._values.get(task, {}).get(measure, {}).get(policy, [])))
@@ -68,9 +66,9 @@ class Scorecard:
                 if values:
                     results.append({"task": task, "measure": measure, "policies": values})
             shares = {
-                policy: {"value": read / total}
-                for (of, policy), (read, total) in self._rows.items()
-                if of == task and total
+                policy: {"value": cost.rows_read_share, "n": cost.fast_steps + cost.slow_steps + cost.dense_steps}
+                for (of, policy), cost in self._costs.items()
+                if of == task and cost.rows_total
             }
             results.append({"task": task, "measure": "rows read", "policies": shares})
         return results

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 _MAX_ROWS = 1 << 24
 
-# The native limits in sfi.h bound echo, look_ahead and pool.
+# The native limits in sfi.h bound echo, look_ahead, pool and queries.
 _RANGES = {
     "sink": (0, _MAX_ROWS),
     "recent": (0, _MAX_ROWS),
@@ -17,6 +17,7 @@ _RANGES = {
     "echo": (0, 512),
     "look_ahead": (0, 256),
     "pool": (0, 16),
+    "queries": (1, 8),
 }
 _ROWS_PER_SELECTED = 16
 
@@ -35,6 +36,8 @@ class SfiConfig:
         echo: The most rows that a fast step finds from the token ids. 0 turns echo off.
         look_ahead: Rows after a hit that share its score.
         pool: The prompt's last queries that a reply's first selection hears.
+        queries: A later selection hears at least this many for each KV head. Where fewer query heads share one, it
+            also pools queries from the reply's last fast steps. 1 turns that off.
         refine: Run the published prior, fusion, Soft-NMS and head exclusivity.
         sparse: False makes every step dense.
     """
@@ -48,6 +51,7 @@ class SfiConfig:
     echo: int = 256
     look_ahead: int = 16
     pool: int = 16
+    queries: int = 4
     refine: bool = False
     sparse: bool = True
 
@@ -69,7 +73,7 @@ class SfiConfig:
     @classmethod
     def paper(cls) -> SfiConfig:
         """The published method, with the authors' LongBench constants."""
-        return cls(min_selected=2016, max_selected=2016, echo=0, look_ahead=0, pool=16, refine=True)
+        return cls(min_selected=2016, max_selected=2016, echo=0, look_ahead=0, pool=16, queries=1, refine=True)
 
     @classmethod
     def dense(cls) -> SfiConfig:

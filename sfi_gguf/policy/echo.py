@@ -5,15 +5,15 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 
 MAX_ROWS = 256
 
-CONTINUATIONS = 48  # earlier occurrences of the token being fed that are followed
-BEST_CONTINUATIONS = 16  # those that outrank rare phrases
+CONTINUATIONS = 208  # earlier occurrences of the token being fed that are followed
+BEST_CONTINUATIONS = 16  # those that outrank rare phrases, and are read themselves as well as the row after
 MAX_SUFFIX = 16  # tokens of common suffix that rank them, the token itself included
-CONTINUATION_AFTER = 1  # rows read after each
 
 RARE_LOOKBACK = 8  # latest tokens that may end a rare phrase
 RARE_LENGTHS = (1, 6)  # a word, or a run of common tokens such as the end of a UUID
@@ -98,11 +98,14 @@ class Echo:
         if not self._root.rows:
             return []
         first, end = self._first, self._end
+        matches = self._matches()
         found: list[int] = []
-        following = list(self._continuations())
-        for start, stop in (*following[:BEST_CONTINUATIONS], *self._rare_phrases(), *following[BEST_CONTINUATIONS:]):
+        for start, stop in (*((row, row + 2) for row in matches[:BEST_CONTINUATIONS]), *self._rare_phrases()):
             found += range(start if start > first else first, stop if stop < end else end)
-        return sorted(list(dict.fromkeys(found))[: self._max_rows])
+        found += [row + 1 for row in matches[BEST_CONTINUATIONS:]]
+        distinct = dict.fromkeys(found)
+        distinct.pop(end, None)
+        return sorted(islice(distinct, self._max_rows))
 
     def _admit(self, candidates_end: int) -> None:
         end = max(candidates_end, self._first)
@@ -116,20 +119,16 @@ class Echo:
         self._root.rows.frombytes(np.arange(self._end, end, dtype=np.int64).tobytes())
         self._end = end
 
-    def _continuations(self) -> Iterator[tuple[int, int]]:
-        """Half-open row ranges: the best by longest common suffix, then by newest."""
+    def _matches(self) -> list[int]:
+        """The candidates that hold the token being fed: the best by longest common suffix, then by newest."""
         history = self._history
         path = [self._root.child(history[-1], history)]
         while len(path) < MAX_SUFFIX and len(path[-1].rows) > 1:
             path.append(path[-1].child(history[-1 - len(path)], history))
-        taken: set[int] = set()
-        for node in reversed(path):
-            for row in reversed(node.rows[-CONTINUATIONS:]):
-                if row not in taken:
-                    yield row, row + CONTINUATION_AFTER + 1
-                    taken.add(row)
-                    if len(taken) == CONTINUATIONS:
-                        return
+        ranked: dict[int, None] = {}
+        while path and len(ranked) < CONTINUATIONS:
+            ranked |= dict.fromkeys(reversed(path.pop().rows[-CONTINUATIONS:]))
+        return list(islice(ranked, CONTINUATIONS))
 
     def _rare_phrases(self) -> Iterator[tuple[int, int]]:
         """Half-open row ranges: latest phrase first, then newest occurrence first."""

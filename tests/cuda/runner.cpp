@@ -45,7 +45,7 @@ void store_queries(const Request & request, const sfi::Params & p) {
     for (int token = std::max(0, s.n_tokens - SFI_MAX_POOL); token < s.n_tokens; ++token) {
         const int slot = (host.step->n_rows - s.n_tokens + token) % SFI_MAX_POOL;
         for (int head = 0; head < s.n_head; ++head) {
-            upload(sfi::LayerState(s, p.state).prompt_q + (slot * s.n_head + head) * s.d_k, host.query(token, head),
+            upload(sfi::LayerState(s, p.state).queries + (slot * s.n_head + head) * s.d_k, host.query(token, head),
                    s.d_k * sizeof(float));
         }
     }
