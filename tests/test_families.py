@@ -64,6 +64,14 @@ def test_known_tokens_take_the_same_steps_in_a_batch_as_one_by_one(tiny, family,
     assert np.abs(rows - expected).mean() < 0.05 * np.abs(dense - expected).mean()
 
 
+def test_a_batch_that_cannot_take_its_steps_is_not_passed_off_as_sparse(tiny):
+    probe = Probe(load(tiny(), sfi=SMALL), id)
+    probe.begin(random_tokens(200), SMALL)
+    probe.llm._ctx.kv_cache_seq_rm(0, 10, 20)
+    with pytest.raises(RuntimeError, match="steps that were planned"):
+        next(probe.steps(random_tokens(5)))
+
+
 @pytest.mark.parametrize(("family", "options"), VARIANTS[:-2])
 def test_dense_attention_gives_stocks_logits(tiny, family, options):
     tokens = random_tokens(300)

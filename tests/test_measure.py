@@ -168,5 +168,6 @@ def test_eval_reports_every_task_on_a_real_model(smol, capsys):
         assert values[task, "on fast steps", "default"] == 0  # this depth fits its budget
     assert values["prose", "mean KL", "default"] < 0.01 < values["prose", "mean KL", "cut"]
     assert values["long-reply", "mean KL, quarter 4", "cut"] > 0.005
+    assert values["long-reply", "on fast steps", "cut"] > 0.9
     assert values["quote", "token accuracy", "dense"] > 0.8
     assert "multi-value" in scorecard.render(report)

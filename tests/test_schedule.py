@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 
 import pytest
 
@@ -55,6 +56,7 @@ def test_selected_is_a_sixteenth_of_the_context_within_limits():
     [
         ({"sink": -1}, ValueError, "sink must be from 0"),
         ({"echo": 513}, ValueError, "not 513"),
+        ({"queries": 9}, ValueError, "queries must be from 1 to 8"),
         ({"recent": 2.5}, TypeError, "recent must be an int, not 2.5"),
         ({"pool": True}, TypeError, "pool must be an int"),
         ({"refine": 1}, TypeError, "True or False"),
@@ -66,6 +68,13 @@ def test_selected_is_a_sixteenth_of_the_context_within_limits():
 def test_a_bad_setting_is_refused_by_name(options, error, message):
     with pytest.raises(error, match=message):
         SfiConfig(**options)
+
+
+def test_a_pickle_without_queries_keeps_its_meaning():
+    old = SfiConfig.paper()
+    del old.__dict__["queries"]
+    assert pickle.loads(pickle.dumps(old)) == SfiConfig.paper()
+    assert pickle.loads(pickle.dumps(SfiConfig())) == SfiConfig()
 
 
 def test_a_configuration_is_frozen():

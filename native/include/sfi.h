@@ -27,7 +27,7 @@ struct sfi_selector {
     int32_t n_recent;   // recent starts this many rows before the slow step's own
     int32_t n_selected; // for each KV head
     int32_t n_pool;     // the prompt's last queries that a reply's first selection also hears
-    int32_t n_queries;  // that a later one hears for each KV head, at least; fast steps make up the number
+    int32_t n_queries;  // that a later one aims to hear for each KV head; fast steps make up the number
     int32_t look_ahead; // rows after a hit that share its score
     int32_t refine;     // run the published prior, fusion, Soft-NMS and head exclusivity
 };

@@ -36,13 +36,17 @@ struct Call {
     sfi_selector selector;
 };
 
-constexpr sfi_selector kPlain{4, 0, kSelected, 0, 1, 1, false}, kFull{4, 0, kSelected, 1, 1, 1, true};
+constexpr sfi_selector kPlain{4, 0, kSelected, 1, 1, 1, false}, kFull{4, 0, kSelected, 1, 1, 1, true};
 
-// CUDA captures the second run, and replays it for the others.
+// CUDA captures the second run, and replays it for the others. Each slow step pools the query of the call before it.
 constexpr Call kCalls[] = {
-    {SFI_STEP_DENSE, kRows - 5, 0, kNoTopic, {}},     {SFI_STEP_DENSE, kRows - 4, 0, 0, {}},
-    {SFI_STEP_SLOW, kRows - 3, 0, 0, kFull},          {SFI_STEP_FAST, kRows - 2, kSelected, kNoTopic, kFull},
-    {SFI_STEP_SLOW, kRows - 1, kSelected, 1, kPlain}, {SFI_STEP_FAST, kRows, kSelected, kNoTopic, kPlain},
+    {SFI_STEP_DENSE, kRows - 6, 0, kNoTopic, {}},
+    {SFI_STEP_DENSE, kRows - 5, 0, 0, {}},
+    {SFI_STEP_SLOW, kRows - 4, 0, 0, kFull},
+    {SFI_STEP_FAST, kRows - 3, kSelected, kNoTopic, kFull},
+    {SFI_STEP_FAST, kRows - 2, kSelected, 1, kFull},
+    {SFI_STEP_SLOW, kRows - 1, kSelected, 1, kPlain},
+    {SFI_STEP_FAST, kRows, kSelected, kNoTopic, kPlain},
 };
 
 // Rows that one head holds, that the other does, and that neither does.

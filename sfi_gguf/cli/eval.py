@@ -11,7 +11,8 @@ TASKS = (
     "long-reply",
 )  # fmt: skip
 POLICIES = (
-    "paper", "default", "paper-matched", "cut", "paper-cut", "no-echo", "no-look-ahead", "no-pooling", "q8_0", "q4_0",
+    "paper", "default", "paper-matched", "cut", "paper-cut", "no-echo", "no-look-ahead", "no-prompt-pool",
+    "no-reply-pool", "q8_0", "q4_0",
 )  # fmt: skip
 
 
@@ -22,7 +23,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
         description="Run dense attention, the published method and our default side by side.",
         epilog="cut is the default with the share of the rows that it has at 32k. paper-matched and paper-cut give the "
         "published method the budget of default and of cut. q8_0 and q4_0 are the default over a quantized KV cache. "
-        "Ctrl-C prints what has been measured so far.",
+        "Each no-PART is the default without that part. Ctrl-C prints what has been measured so far.",
     )
     add = parser.add_argument
     number = options.positive_int

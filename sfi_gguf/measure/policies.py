@@ -31,7 +31,8 @@ def named(name: str, depth: int) -> list[Policy]:
         "paper-cut": _paper_within(_cut(depth), depth),
         "no-echo": replace(SfiConfig(), echo=0),
         "no-look-ahead": replace(SfiConfig(), look_ahead=0),
-        "no-pooling": replace(SfiConfig(), pool=0, queries=1),
+        "no-prompt-pool": replace(SfiConfig(), pool=0),
+        "no-reply-pool": replace(SfiConfig(), queries=1),
     }
     return [Policy(name, configs[name])]
 

@@ -160,13 +160,16 @@ class Trials:
         history = prompt + given
         probe.begin(history[:-1], policy.config)
         before = probe.llm.sfi_stats
-        kept = {}
+        kept, fast = {}, []
         for position in range(len(given), n_tokens):
-            logits, _ = next(probe.steps(history[-1:]))
+            logits, is_fast = next(probe.steps(history[-1:]))
+            fast.append(is_fast)
             if policy != DENSE and position % _SCORED_EVERY == 0:
                 kept[position] = compact(logits)
             history.append(self._draw(logits, np.random.default_rng([seed, position])))
-        self._card.add_cost(LONG_REPLY, policy.name, probe.llm.sfi_stats - before)
+        if policy != DENSE:
+            self._card.add_tokens(LONG_REPLY, "on fast steps", policy.name, fast)
+            self._card.add_cost(LONG_REPLY, policy.name, probe.llm.sfi_stats - before)
         return history[len(prompt) :], kept
 
     def _draw(self, logits: Logits, rng: np.random.Generator) -> int:

@@ -36,7 +36,7 @@ class SfiConfig:
         echo: The most rows that a fast step finds from the token ids. 0 turns echo off.
         look_ahead: Rows after a hit that share its score.
         pool: The prompt's last queries that a reply's first selection hears.
-        queries: A later selection hears at least this many for each KV head. Where fewer query heads share one, it
+        queries: How many a later selection aims to hear for each KV head. Where fewer query heads share one, it
             also pools queries from the reply's last fast steps. 1 turns that off.
         refine: Run the published prior, fusion, Soft-NMS and head exclusivity.
         sparse: False makes every step dense.
@@ -69,6 +69,10 @@ class SfiConfig:
             low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
             if low > high:
                 raise ValueError(f"min_{name} ({low}) must not exceed max_{name} ({high})")
+
+    def __setstate__(self, state: dict[str, int]) -> None:
+        """A pickle without `queries` is of a configuration that pooled nothing from the reply."""
+        self.__dict__.update({"queries": 1, **state})
 
     @classmethod
     def paper(cls) -> SfiConfig:
