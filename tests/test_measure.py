@@ -153,6 +153,17 @@ def test_eval_ends_a_task_with_enough_cases_and_reports_after_ctrl_c(tiny, monke
     assert ("stopped early" in scorecard.render(report)) == bool(stop_at)
 
 
+def test_a_text_shorter_than_the_long_reply_is_given_whole(tiny, tmp_path, capsys):
+    (tmp_path / "short.txt").write_text("The coast was long. " * 4)
+    options = ["--depth", "1500", "--tasks", "long-reply", "--reply", "200", "--text", str(tmp_path / "short.txt")]
+    assert main(["eval", str(tiny()), *options, "-t", "1", "--json"]) == 0
+    counts = {
+        result["measure"]: result["policies"].get("default", {}).get("n")
+        for result in json.loads(capsys.readouterr().out)["results"]
+    }
+    assert 0 < counts["mean KL, quarter 4 of given text"] < 200 // 16
+
+
 def test_eval_reports_every_task_on_a_real_model(smol, capsys):
     options = ["--depth", "1500", "--cases", "2", "--tokens", "60", "--reply", "400", "--policies", "cut,default"]
     assert main(["eval", str(smol), *options, "--json"]) == 0
@@ -168,6 +179,8 @@ def test_eval_reports_every_task_on_a_real_model(smol, capsys):
         assert values[task, "on fast steps", "default"] == 0  # this depth fits its budget
     assert values["prose", "mean KL", "default"] < 0.01 < values["prose", "mean KL", "cut"]
     assert values["long-reply", "mean KL, quarter 4", "cut"] > 0.005
+    given = "mean KL, quarter 4 of given text"
+    assert values["long-reply", given, "default"] < 0.01 < values["long-reply", given, "cut"]
     assert values["long-reply", "on fast steps", "cut"] > 0.9
     assert values["quote", "token accuracy", "dense"] > 0.8
     assert "multi-value" in scorecard.render(report)

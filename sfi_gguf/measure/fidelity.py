@@ -103,15 +103,17 @@ def _plan(trials: Trials, prose: str, settings: Settings, n_policies: int) -> li
         if settings.enough is None or trials.n_right(cases[0].task) < settings.enough:
             trials.ask(document, cases)
 
+    def count(text: str) -> int:
+        return len(trials.tokenize(text))
+
     wanted = set(settings.tasks)
     work = []
     for index in range(settings.documents):
         seed = settings.seed * 1000 + index
-        recipe = {"count": lambda text: len(trials.tokenize(text)), "depth": settings.depth, "seed": seed}
         makers = [partial(tasks.prose_document, prose)] if wanted - _CODE_TASKS - {LONG_REPLY} else []
         makers += [partial(tasks.code_document)] if wanted & _CODE_TASKS else []
         for make in makers:
-            document = make(**recipe, cases_per_task=settings.cases)
+            document = make(count=count, depth=settings.depth, seed=seed, cases_per_task=settings.cases)
             to_read = settings.depth
             if document.continuation_task in wanted:
                 cost = to_read + (n_policies + 1) * settings.tokens
@@ -121,12 +123,14 @@ def _plan(trials: Trials, prose: str, settings: Settings, n_policies: int) -> li
                 to_read = 0
             for cases in _in_turns([case for case in document.cases if case.task in wanted]):
                 text = "".join(case.question + case.lead + case.answer for case in cases)
-                cost = to_read + (n_policies + 1) * len(trials.tokenize(text))
+                cost = to_read + (n_policies + 1) * count(text)
                 work.append(_Work(cases[0].task, cost, partial(ask, document, cases)))
                 to_read = 0
         if LONG_REPLY in wanted:
             cost = (n_policies + 1) * settings.reply
             work.append(_Work(LONG_REPLY, cost, partial(trials.write_long_reply, settings.reply, seed)))
+            given = tasks.given_reply(prose, count=count, tokens=settings.reply, seed=seed)
+            work.append(_Work(LONG_REPLY, cost, partial(trials.follow_long_reply, given)))
     return work
 
 

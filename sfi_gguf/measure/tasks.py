@@ -12,7 +12,7 @@ from sfi_gguf.measure.tasks_copy import WORD_END, quotes, renames
 from sfi_gguf.measure.tasks_lookup import MAX_LOOKUPS, Lookup, later_turns, lookups
 from sfi_gguf.measure.tasks_types import Case, Document
 
-__all__ = ["MIN_DEPTH", "Case", "Document", "code_document", "prose_document"]
+__all__ = ["MIN_DEPTH", "Case", "Document", "code_document", "given_reply", "prose_document"]
 
 Count = Callable[[str], int]
 
@@ -69,6 +69,14 @@ def code_document(*, count: Count, depth: int, seed: int, cases_per_task: int) -
     insertions = zip(_spread(sites, len(functions), rng), functions, strict=True)
     text, continuation = _assemble(source, insertions, (_LINE_END, WORD_END), count, depth)
     return Document(text, tuple(case for _, case in chosen), continuation, "code")
+
+
+def given_reply(prose: str, *, count: Count, tokens: int, seed: int) -> str:
+    """`tokens` tokens of `prose` to stand for a long reply, or all of it if it is shorter."""
+    try:
+        return _excerpt(prose, tokens, count, random.Random(seed))
+    except InputError:
+        return prose
 
 
 def _check(depth: int, cases_per_task: int) -> None:

@@ -100,6 +100,19 @@ class Trials:
             self._card.add(LONG_REPLY, "replies that loop", policy.name, [any(late)])
             self._card.add(LONG_REPLY, "text in loops", policy.name, late)
 
+    def follow_long_reply(self, text: str) -> None:
+        """`text` is fed as the reply. A sampled one may loop, and a loop has next to no KL under any policy."""
+        prompt, tokens = self._turns.first(_LONG_PROMPT), self.tokenize(text)
+
+        def last_quarter(policy: Policy) -> Iterator[Logits]:
+            scored = islice(self._feed(policy, prompt, tokens), 3 * len(tokens) // 4, None, _SCORED_EVERY)
+            return (logits for logits, _ in scored)
+
+        reference = list(map(compact, last_quarter(DENSE)))
+        for policy in self._policies:
+            kl = [kl_divergence(*pair) for pair in zip(reference, last_quarter(policy), strict=True)]
+            self._card.add_tokens(LONG_REPLY, "mean KL, quarter 4 of given text", policy.name, kl)
+
     def _mark(self, policy: Policy, document: Document, case: Case) -> tuple[list[bool], list[bool]]:
         """For each token of the answer: whether it is the likeliest after those before it, and came from a fast step.
 
