@@ -13,6 +13,7 @@ from test_families import Q4_0, Q8_0, run
 
 import sfi_gguf
 from sfi_gguf.engine import native
+from sfi_gguf.measure.probe import Probe
 
 ALL = {"n_gpu_layers": -1}
 needs_emulator = pytest.mark.skipif(bool(REAL_GPU), reason="looks inside the emulated GPU")
@@ -118,6 +119,23 @@ def test_a_step_runs_beside_its_cache_and_neither_allocates_nor_moves_it(gpu, mo
         assert step(llm, 300) == kind
         assert (gpu.n_steps, gpu.n_flash, gpu.n_allocations) == (n_on_gpu, 0, 0)
         assert gpu.bytes_moved < 8000  # the step, a token's activations and its logits; one layer's K is 65,000
+
+
+def test_a_batch_of_steps_needs_its_cache_in_host_memory_but_may_use_a_gpu_beside(model):
+    """As in `eval`, whose large products go to a GPU. Every candidate is selected."""
+    sfi = sfi_gguf.SfiConfig(recent=16, min_selected=229, max_selected=229, echo=0, min_span=64, max_span=64)
+    tokens = random_tokens(300)
+
+    def steps(**options):
+        probe = Probe(model(sfi=sfi, **options), id)
+        probe.begin(tokens[:249], sfi)
+        rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in probe.steps(tokens[249:])), strict=True)
+        assert sum(fast) == 50
+        return rows
+
+    np.testing.assert_allclose(steps(), steps(op_offload=False), atol=0.05 if REAL_GPU else 0.02)
+    with pytest.raises(RuntimeError, match="steps that were planned"):
+        steps(**ALL)
 
 
 def test_a_shifted_cache_goes_to_flash_attention(model):

@@ -72,6 +72,14 @@ def test_a_batch_that_cannot_take_its_steps_is_not_passed_off_as_sparse(tiny):
         next(probe.steps(random_tokens(5)))
 
 
+def test_a_batch_of_steps_that_wants_only_its_last_logits_is_dense(tiny):
+    """Gemma 4 drops the other tokens before its last layers, and takes their rows out of the mask."""
+    probe, prompt, tokens = Probe(load(tiny("gemma4"), sfi=SMALL), id), random_tokens(200), random_tokens(3)
+    probe.begin(prompt, SMALL)
+    with pytest.raises(RuntimeError, match="steps that were planned"), probe._stepper.steps(prompt, tokens):
+        probe._decode(tokens, all_logits=False)
+
+
 @pytest.mark.parametrize(("family", "options"), VARIANTS[:-2])
 def test_dense_attention_gives_stocks_logits(tiny, family, options):
     tokens = random_tokens(300)

@@ -73,7 +73,8 @@ SFI_API void sfi_set_cancel_flag(struct llama_context * ctx, int32_t * flag);
 SFI_API const char * sfi_get_kernel(struct llama_context * ctx);
 
 // One plan for each token of the next decode. Several are for tokens that are known beforehand: each takes the step
-// that it would take alone, and the weights are read once. That needs the cache on the CPU, or the batch is dense.
+// that it would take alone, and the weights are read once. That needs the cache on the CPU and logits for every
+// token, or the batch is dense.
 SFI_API void sfi_set_plans(struct llama_context * ctx, const struct sfi_plan * plans, int32_t n_plans);
 
 SFI_API void sfi_get_status(struct llama_context * ctx, struct sfi_status * status);

@@ -29,6 +29,12 @@ void Context::set_plans(const sfi_plan * plans, size_t n) {
     next_plan_ = 0;
 }
 
+bool Context::steps_through(const llama_ubatch & ubatch) const {
+    // A model may drop the tokens that are no outputs before its last layers, and cut the mask to match.
+    return !on_gpu_ && ubatch.n_tokens <= plans_.size() - next_plan_ &&
+           std::all_of(ubatch.output, ubatch.output + ubatch.n_tokens, [](int8_t is_output) { return is_output != 0; });
+}
+
 void Context::notice_edits() {
     const uint32_t first = std::exchange(cache_.first_edited, UINT32_MAX);
     if (first >= n_ordered_) {

@@ -29,7 +29,7 @@ class Context {
     void set_plans(const sfi_plan * plans, size_t n);
 
     // Whether each of a batch's tokens is to take a step of its own.
-    bool steps_through(size_t n_tokens) const { return !on_gpu_ && n_tokens <= plans_.size() - next_plan_; }
+    bool steps_through(const llama_ubatch & ubatch) const;
 
     void invalidate();
 

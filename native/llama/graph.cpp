@@ -22,7 +22,7 @@ bool needs_mask(const llama_cparams & cparams, const llama_ubatch & ubatch) {
     if (!cparams.causal_attn || is_rehearsal(ubatch)) {
         return !cparams.causal_attn || ubatch.n_tokens > 1;
     }
-    return (ubatch.n_tokens > 1 && !cparams.sfi->steps_through(ubatch.n_tokens)) || !cparams.sfi->in_order(ubatch);
+    return (ubatch.n_tokens > 1 && !cparams.sfi->steps_through(ubatch)) || !cparams.sfi->in_order(ubatch);
 }
 
 // The Step tensor. Steps are decided and counted here, because a reused graph runs no other code of ours on the host.
