@@ -157,11 +157,9 @@ def test_a_text_shorter_than_the_long_reply_is_given_whole(tiny, tmp_path, capsy
     (tmp_path / "short.txt").write_text("The coast was long. " * 4)
     options = ["--depth", "1500", "--tasks", "long-reply", "--reply", "200", "--text", str(tmp_path / "short.txt")]
     assert main(["eval", str(tiny()), *options, "-t", "1", "--json"]) == 0
-    counts = {
-        result["measure"]: result["policies"].get("default", {}).get("n")
-        for result in json.loads(capsys.readouterr().out)["results"]
-    }
-    assert 0 < counts["mean KL, quarter 4 of given text"] < 200 // 16
+    results = {result["measure"]: result["policies"] for result in json.loads(capsys.readouterr().out)["results"]}
+    assert 0 < results["mean KL, quarter 4 of given text"]["default"]["n"] < 200 // 16
+    assert results["that quarter on fast steps"]["default"]["value"] == 0
 
 
 def test_eval_reports_every_task_on_a_real_model(smol, capsys):
@@ -182,5 +180,6 @@ def test_eval_reports_every_task_on_a_real_model(smol, capsys):
     given = "mean KL, quarter 4 of given text"
     assert values["long-reply", given, "default"] < 0.01 < values["long-reply", given, "cut"]
     assert values["long-reply", "on fast steps", "cut"] > 0.9
+    assert values["long-reply", "that quarter on fast steps", "cut"] > 0.8
     assert values["quote", "token accuracy", "dense"] > 0.8
     assert "multi-value" in scorecard.render(report)

@@ -80,7 +80,7 @@ def render(report: dict[str, Any]) -> str:
             return ""
         if "KL" in measure:
             return "{value:.4f} ({low:.4f}-{high:.4f})".format(**estimate)
-        if measure in ("rows read", "on fast steps", "text in loops"):
+        if measure.endswith(("rows read", "on fast steps", "text in loops")):
             return "{value:.0%}".format(**estimate)
         return "{:.1f}% ({:.0f}-{:.0f})".format(*(100 * estimate[key] for key in ("value", "low", "high")))
 

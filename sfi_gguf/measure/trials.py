@@ -104,14 +104,17 @@ class Trials:
         """`text` is fed as the reply. A sampled one may loop, and a loop has next to no KL under any policy."""
         prompt, tokens = self._turns.first(_LONG_PROMPT), self.tokenize(text)
 
-        def last_quarter(policy: Policy) -> Iterator[Logits]:
-            scored = islice(self._feed(policy, prompt, tokens), 3 * len(tokens) // 4, None, _SCORED_EVERY)
-            return (logits for logits, _ in scored)
+        def last_quarter(policy: Policy) -> Iterator[tuple[Logits, bool]]:
+            return islice(self._feed(policy, prompt, tokens), 3 * len(tokens) // 4, None, _SCORED_EVERY)
 
-        reference = list(map(compact, last_quarter(DENSE)))
+        reference = [compact(logits) for logits, _ in last_quarter(DENSE)]
         for policy in self._policies:
-            kl = [kl_divergence(*pair) for pair in zip(reference, last_quarter(policy), strict=True)]
+            kl, fast = [], []
+            for dense, (logits, is_fast) in zip(reference, last_quarter(policy), strict=True):
+                kl.append(kl_divergence(dense, logits))
+                fast.append(is_fast)
             self._card.add_tokens(LONG_REPLY, "mean KL, quarter 4 of given text", policy.name, kl)
+            self._card.add_tokens(LONG_REPLY, "that quarter on fast steps", policy.name, fast)
 
     def _mark(self, policy: Policy, document: Document, case: Case) -> tuple[list[bool], list[bool]]:
         """For each token of the answer: whether it is the likeliest after those before it, and came from a fast step.
