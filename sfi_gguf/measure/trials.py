@@ -27,6 +27,16 @@ _SCORED_EVERY = 4  # of a long reply's tokens, since their logits are kept until
 _LOOP_WINDOW = 100
 
 
+def _compare(reference: list[Any], steps: Iterator[tuple[Logits, bool]]) -> tuple[list[float], list[bool], list[bool]]:
+    """For each step: its KL from `reference`, whether both have the same likeliest token, and whether it was fast."""
+    kl, agreed, fast = [], [], []
+    for dense, (logits, is_fast) in zip(reference, steps, strict=True):
+        kl.append(kl_divergence(dense, logits))
+        agreed.append(dense.argmax() == logits.argmax())
+        fast.append(is_fast)
+    return kl, agreed, fast
+
+
 class Trials:
     """`probes` has a context for each KV type. Dense attention over f16 is the reference."""
 
@@ -48,11 +58,7 @@ class Trials:
 
         reference = [compact(logits) for logits, _ in self._feed(DENSE, prompt, tokens)]
         for policy in self._policies:
-            kl, agreed, fast = [], [], []
-            for dense, (logits, is_fast) in zip(reference, self._feed(policy, prompt, tokens, task), strict=True):
-                kl.append(kl_divergence(dense, logits))
-                agreed.append(dense.argmax() == logits.argmax())
-                fast.append(is_fast)
+            kl, agreed, fast = _compare(reference, self._feed(policy, prompt, tokens, task))
             for measure, values in (("mean KL", kl), ("p99 KL", kl), ("top-1", agreed), ("on fast steps", fast)):
                 self._card.add_tokens(task, measure, policy.name, values)
 
@@ -109,10 +115,7 @@ class Trials:
 
         reference = [compact(logits) for logits, _ in last_quarter(DENSE)]
         for policy in self._policies:
-            kl, fast = [], []
-            for dense, (logits, is_fast) in zip(reference, last_quarter(policy), strict=True):
-                kl.append(kl_divergence(dense, logits))
-                fast.append(is_fast)
+            kl, _, fast = _compare(reference, last_quarter(policy))
             self._card.add_tokens(LONG_REPLY, "mean KL, quarter 4 of given text", policy.name, kl)
             self._card.add_tokens(LONG_REPLY, "that quarter on fast steps", policy.name, fast)
 
