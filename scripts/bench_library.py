@@ -13,10 +13,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from sfi_gguf import Conversation, Model, SfiConfig
-from sfi_gguf.chat.sizing import default_threads
 from sfi_gguf.cli.options import MODEL_HELP, positive_int
 from sfi_gguf.engine.weights import Weights
-from sfi_gguf.measure import corpus, shapes, timing
+from sfi_gguf.kv.footprint import default_threads
+from sfi_gguf.measure import corpus
+from sfi_gguf.measure.bench import shapes, timing
 from sfi_gguf.models import resolve
 
 # Python's work for a token does not depend on the layers, so a thin model reaches 30,000 tokens quickly.

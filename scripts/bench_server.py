@@ -20,9 +20,10 @@ from typing import Any, NamedTuple
 
 from sfi_gguf.chat.events import Result, Text
 from sfi_gguf.chat.model import Model
-from sfi_gguf.chat.sizing import default_threads
 from sfi_gguf.cli.options import MODEL_HELP, positive_int, thread_count
-from sfi_gguf.measure import corpus, machine, shapes, table
+from sfi_gguf.kv.footprint import default_threads
+from sfi_gguf.measure import corpus, table
+from sfi_gguf.measure.bench import machine, shapes
 from sfi_gguf.server import Server, Settings, listen
 
 MESSAGES = [{"role": "user", "content": "Write a long story about a lighthouse."}]

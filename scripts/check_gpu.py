@@ -30,8 +30,8 @@ cuda_tools.print_timings(pathlib.Path(sys.argv[1]), [8192, 32768, 131072], layer
 
 def python(*arguments: str, gpu: str = "1") -> bool:
     # CI turns a missing tool from a skipped test into a failed one.
-    env = {**os.environ, "SFI_TEST_GPU": gpu, "CI": "true"}
-    return subprocess.run([sys.executable, *arguments], cwd=ROOT / "tests", env=env).returncode == 0
+    env = {**os.environ, "SFI_TEST_GPU": gpu, "CI": "true", "PYTHONPATH": str(ROOT / "tests" / "support")}
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT / "tests" / "native", env=env).returncode == 0
 
 
 def kernels() -> bool:
@@ -73,7 +73,7 @@ def main() -> int:
     if unknown := [name for name in names if name not in PARTS]:
         parser.error(f"{unknown[0]!r} is not one of {', '.join(PARTS)}")
     if not shutil.which("nvidia-smi") or subprocess.run(["nvidia-smi", "--list-gpus"]).returncode != 0:
-        sys.exit("nvidia-smi finds no GPU. Without one, `pytest tests/test_cuda_*.py` runs the kernels in an emulator.")
+        sys.exit("nvidia-smi finds no GPU. Without one, `pytest tests/native` runs the kernels in an emulator.")
 
     results = {name: PARTS[name]() for name in names}
     for name, passed in results.items():

@@ -81,10 +81,12 @@ class Release:
         return "; ".join(f"{cpu}: {wanted}" for cpu, wanted in CPUS.items())
 
     def frozen(self) -> str:
-        return self._test("test_assistant.py", "test_backends.py")
+        return self._test("project/test_assistant.py", "engine/test_backends.py")
 
     def wine(self) -> str:
-        return self._test("test_kernel.py", "-k", "wine", SFI_GGUF_TEST_WINE="1", WINEPREFIX=str(self.work / "wine"))
+        return self._test(
+            "native/test_kernel.py", "-k", "wine", SFI_GGUF_TEST_WINE="1", WINEPREFIX=str(self.work / "wine")
+        )
 
     @cached_property
     def _wheel(self) -> Path:
@@ -117,7 +119,8 @@ class Release:
         return expect(r"context .* SFI \d\d?% of KV", said)
 
     def _smoke(self, installed: Path, *emulator: str) -> str:
-        return run(*emulator, installed / "python", self.clone / "tests/smoke.py", cwd=self.work).splitlines()[0]
+        said = run(*emulator, installed / "python", self.clone / "tests/support/smoke.py", cwd=self.work)
+        return said.splitlines()[0]
 
     def _test(self, *arguments: str, **variables: str) -> str:
         self._add(self._installed, "hypothesis", "pyinstaller", "pytest")

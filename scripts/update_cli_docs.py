@@ -1,4 +1,4 @@
-"""Writes the program's own help into docs/cli.md. tests/test_cli_docs.py fails while the two differ."""
+"""Writes the program's own help into docs/cli.md. tests/cli/test_cli_docs.py fails while the two differ."""
 
 import contextlib
 import io

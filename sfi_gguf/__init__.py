@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from .chat.model import Model
     from .chat.options import Options
     from .chat.reply import Reply
-    from .engine import Llama, SfiStats
+    from .dropin.llama import Llama
+    from .engine import SfiStats
     from .policy import SfiConfig
 
 __all__ = [
@@ -51,12 +52,13 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 _HOMES = {
     "Conversation": ".chat.conversation",
     "Document": ".chat.document",
+    "Llama": ".dropin.llama",
     "Model": ".chat.model",
     "Options": ".chat.options",
     "Reply": ".chat.reply",
     "SfiConfig": ".policy",
+    "SfiStats": ".engine",
     **dict.fromkeys(("Event", "Message", "Reasoning", "Result", "Text", "ToolCall"), ".chat.events"),
-    **dict.fromkeys(("Llama", "SfiStats"), ".engine"),
 }
 
 

@@ -18,7 +18,7 @@ struct sfi_template {
 
 namespace {
 
-// U+FDD0, with which sfi_gguf/chat/shield.py breaks up the spelling of a special token.
+// U+FDD0, with which sfi_gguf/chat/prompt/escape.py breaks up the spelling of a special token.
 constexpr const char * shield = "\xEF\xB7\x90";
 
 std::vector<std::string> spellings(const llama_vocab * vocab, int attributes) {

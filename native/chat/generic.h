@@ -5,7 +5,7 @@
 
 namespace sfi {
 
-// Tool calls as sfi_gguf/chat/fallbacks.py asks for them.
+// Tool calls as sfi_gguf/chat/prompt/fallbacks.py asks for them.
 void expect_calls(common_chat_params & params, const common_chat_templates_inputs & inputs);
 
 void expect_json(common_chat_params & params, const common_json & schema);

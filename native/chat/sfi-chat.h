@@ -1,4 +1,4 @@
-// The C API of libsfi-chat: upstream's chat templates, output parsers and samplers. sfi_gguf/chat/shim.py mirrors it.
+// The C API of libsfi-chat: upstream's chat templates, output parsers and samplers. sfi_gguf/chat/native.py mirrors it.
 //
 // A request is a JSON object, and so is its answer, which is valid until the thread's next call. An answer may hold
 // "warnings", a list of strings. If the call failed it holds "error". Nothing is thrown and nothing is printed.

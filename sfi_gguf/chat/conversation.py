@@ -14,15 +14,16 @@ from pathlib import Path
 
 from typing_extensions import Self, Unpack
 
-from sfi_gguf.chat import kv_file, storage
+from sfi_gguf.chat import storage
 from sfi_gguf.chat.document import Document, File, attach
 from sfi_gguf.chat.events import Message, Result
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.chat.model import Model
 from sfi_gguf.chat.options import Options, checked
-from sfi_gguf.chat.pool import Owner
 from sfi_gguf.chat.reply import Channel, OnProgress, Reply
 from sfi_gguf.errors import InputError, ModelError, SfiError
+from sfi_gguf.kv import kv_file
+from sfi_gguf.kv.pool import Owner
 
 _log = logging.getLogger("sfi_gguf")
 _SETTLE = 5.0  # seconds to wait for a cancelled reply to end

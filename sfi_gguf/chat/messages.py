@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sfi_gguf.chat.events import Message
-from sfi_gguf.chat.values import Copier
+from sfi_gguf.chat.values import BoundedCopy
 from sfi_gguf.errors import InputError
 
 MAX_MESSAGES = 10_000
@@ -20,7 +20,7 @@ def checked_messages(messages: Any) -> list[Message]:
         raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
     if len(messages) > MAX_MESSAGES:
         raise InputError(f"there are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}")
-    copier = Copier("the messages")
+    copier = BoundedCopy("the messages")
     return [_checked(message, f"messages[{index}]", copier) for index, message in enumerate(messages)]
 
 
@@ -31,7 +31,7 @@ def plain(message: Message) -> Message:
         content = "\n".join(part["text"] for part in content)
     result = {"role": message["role"], "content": content} | {key: message[key] for key in _STRINGS if message.get(key)}
     for call in message.get("tool_calls") or ():
-        arguments = Copier("the messages").arguments(call["function"].get("arguments", {}), "arguments")
+        arguments = BoundedCopy("the messages").arguments(call["function"].get("arguments", {}), "arguments")
         function = {"name": call["function"]["name"], "arguments": arguments}
         result.setdefault("tool_calls", []).append(
             {"id": call.get("id") or "", "type": "function", "function": function}
@@ -39,7 +39,7 @@ def plain(message: Message) -> Message:
     return result
 
 
-def _checked(given: Any, where: str, copier: Copier) -> Message:
+def _checked(given: Any, where: str, copier: BoundedCopy) -> Message:
     if not isinstance(given, Mapping):
         raise InputError(f"{where} must be a dict with a role and content, not {type(given).__name__}")
     message: Message = copier.copy(given, where)
@@ -70,7 +70,7 @@ def _check_content(content: Any, where: str) -> None:
         raise InputError(f"{where} must be a string or a list of text parts, not {content!r:.60}")
 
 
-def _check_call(call: Any, where: str, copier: Copier) -> None:
+def _check_call(call: Any, where: str, copier: BoundedCopy) -> None:
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or call.get("type", "function") != "function":
         raise InputError(f'{where} must be {{"id": ..., "function": {{"name": ..., "arguments": ...}}}}')

@@ -12,24 +12,24 @@ from pathlib import Path
 
 from typing_extensions import Self, Unpack
 
-from sfi_gguf.chat import sizing
-from sfi_gguf.chat.budget import Budget, Wishes
 from sfi_gguf.chat.events import Message
-from sfi_gguf.chat.generation import Generator
-from sfi_gguf.chat.kv_file import fingerprint
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.chat.options import Options, check_choice, check_number, checked
-from sfi_gguf.chat.pool import Pool
-from sfi_gguf.chat.prompt_cache import DEFAULT_BYTES, PromptCache
+from sfi_gguf.chat.prompt.template import Template
 from sfi_gguf.chat.reply import OnProgress, Reply
-from sfi_gguf.chat.shelf import Shelf
-from sfi_gguf.chat.template import Template
+from sfi_gguf.chat.responder import Generator
 from sfi_gguf.chat.worker import Worker
 from sfi_gguf.engine import SfiStats, backend
-from sfi_gguf.engine.driver import notice_unused_gpu
-from sfi_gguf.engine.settings import Rope, Settings
+from sfi_gguf.engine.config import Rope, Settings
+from sfi_gguf.engine.unused_gpu import notice_unused_gpu
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
+from sfi_gguf.kv import footprint as sizing
+from sfi_gguf.kv.capacity import Capacity, Requested
+from sfi_gguf.kv.kv_file import fingerprint
+from sfi_gguf.kv.pool import Pool
+from sfi_gguf.kv.prompt_cache import DEFAULT_BYTES, PromptCache
+from sfi_gguf.kv.store import KvStore
 from sfi_gguf.models import check_model, resolve
 from sfi_gguf.policy import SfiConfig
 
@@ -79,7 +79,7 @@ class Model:
         on_download: OnProgress | None = None,
     ) -> None:
         rope = Rope(rope_scaling, rope_scale, yarn_orig_ctx)
-        wishes = Wishes(n_ctx=n_ctx, n_gpu_layers=n_gpu_layers, type_k=type_k, type_v=type_v, sfi=sfi, rope=rope)
+        wishes = Requested(n_ctx=n_ctx, n_gpu_layers=n_gpu_layers, type_k=type_k, type_v=type_v, sfi=sfi, rope=rope)
         n_threads = sizing.default_threads() if n_threads is None else n_threads
         _check(wishes)
         check_number("n_threads", n_threads, int, 1, 512)
@@ -87,7 +87,7 @@ class Model:
 
         self.path: Path = resolve(name, on_download).absolute()
         self.name = str(self.path) if os.path.exists(os.path.expanduser(name)) else os.fspath(name)  # noqa: PTH110, PTH111
-        budget = Budget(check_model(self.path), wishes, sizing.ram(), sum(gpu.free for gpu in backend.gpus()))
+        budget = Capacity(check_model(self.path), wishes, sizing.ram(), sum(gpu.free for gpu in backend.gpus()))
         self.n_ctx: int = budget.n_ctx
         self.n_gpu_layers: int = budget.n_gpu_layers
         if n_gpu_layers != 0:
@@ -103,7 +103,7 @@ class Model:
             undo.pop_all()
         settings = Settings(sfi=sfi, n_threads=n_threads, on_gpu=self.n_gpu_layers > 0, rope=rope)
         cache = None if cache_dir is None else PromptCache(cache_dir, cache_bytes)
-        pool = Pool(weights, settings, budget, Shelf(self.name, f"{weights_hash} smallest={budget.smallest}", cache))
+        pool = Pool(weights, settings, budget, KvStore(self.name, f"{weights_hash} smallest={budget.smallest}", cache))
         self._generator = Generator(weights, template, pool, budget)
         self._worker = Worker(tidy=self._generator.tidy, finish=self._generator.close)
         self._generator.between_steps = self._worker.run_errands
@@ -143,7 +143,7 @@ class Model:
         return f"Model({self.name!r}, n_ctx={self.n_ctx})"
 
 
-def _check(wishes: Wishes) -> None:
+def _check(wishes: Requested) -> None:
     if not isinstance(wishes.sfi, SfiConfig | None):
         raise InputError(f"sfi must be an SfiConfig or None, not {wishes.sfi!r}")
     for name, value, kind, low, high in (

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from sfi_gguf.atomic import write_atomic
 from sfi_gguf.chat.events import Message
-from sfi_gguf.chat.files import write_atomic
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.errors import InputError, StateError
 

@@ -15,7 +15,7 @@ MAX_KEYS = 2_000  # of one object: upstream's search is linear
 MAX_DEPTH = 64
 
 
-class Copier:
+class BoundedCopy:
     """Makes plain copies, which count against the limits together."""
 
     def __init__(self, what: str, max_characters: int = MAX_CHARACTERS) -> None:

@@ -49,8 +49,11 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib: pip install matplotlib")
 
-    from sfi_gguf.chat.sizing import default_threads
-    from sfi_gguf.measure import bench, bench_report, corpus, shapes
+    from sfi_gguf.kv.footprint import default_threads
+    from sfi_gguf.measure import corpus
+    from sfi_gguf.measure.bench import report as bench_report
+    from sfi_gguf.measure.bench import run as bench
+    from sfi_gguf.measure.bench import shapes
     from sfi_gguf.models import resolve
 
     text = corpus.prose_from(args.text)

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _list_prompts() -> None:
-    from sfi_gguf.chat.prompt_cache import PromptCache
+    from sfi_gguf.kv.prompt_cache import PromptCache
 
     entries = PromptCache(prompt_cache_folder()).entries()
     print(printable(f"Prompt cache: {size(sum(entry.n_bytes for entry in entries))} in {prompt_cache_folder()}"))
@@ -61,9 +61,9 @@ def _list_chats() -> None:
 
 
 def _clear(*, with_chats: bool) -> None:
-    from sfi_gguf.chat.prompt_cache import PromptCache
     from sfi_gguf.chat.storage import kv_path
     from sfi_gguf.cli.repl import recent
+    from sfi_gguf.kv.prompt_cache import PromptCache
 
     freed = PromptCache(prompt_cache_folder()).clear() + _bytes_in(recent.folder())
     for path in recent.chats():

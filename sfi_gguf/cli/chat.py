@@ -47,7 +47,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sfi_gguf.chat import storage
-    from sfi_gguf.chat.document import as_document, read_document
+    from sfi_gguf.chat.document import as_document
+    from sfi_gguf.chat.inputs.read import read_document
     from sfi_gguf.cli.repl import recent
 
     # Everything that a typo can spoil comes before a download, and before the model is loaded.

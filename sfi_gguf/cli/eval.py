@@ -46,8 +46,10 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sfi_gguf.chat.sizing import default_threads
-    from sfi_gguf.measure import corpus, fidelity, scorecard
+    from sfi_gguf.kv.footprint import default_threads
+    from sfi_gguf.measure import corpus
+    from sfi_gguf.measure.eval import run as fidelity
+    from sfi_gguf.measure.eval import scorecard
     from sfi_gguf.models import resolve
 
     prose = corpus.prose_from(args.text)

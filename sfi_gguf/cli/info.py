@@ -26,8 +26,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sfi_gguf.chat import sizing
     from sfi_gguf.engine import backend, native
+    from sfi_gguf.kv import footprint as sizing
     from sfi_gguf.models import cache_folder
 
     gpus, ram = backend.gpus(), sizing.ram()
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _about(name: str) -> tuple[Header, list[tuple[str, str]]]:
-    from sfi_gguf.chat import sizing
     from sfi_gguf.chat.model import Model
+    from sfi_gguf.kv import footprint as sizing
     from sfi_gguf.models import check_model, needs_download
     from sfi_gguf.policy import SfiConfig
 
@@ -75,7 +75,7 @@ def _about(name: str) -> tuple[Header, list[tuple[str, str]]]:
 
 
 def _memory_rows(header: Header) -> list[tuple[str, ...]]:
-    from sfi_gguf.chat import sizing
+    from sfi_gguf.kv import footprint as sizing
 
     trained = sizing.trained_length(header)
     lengths = [n for n in (2**power for power in range(11, 24)) if n < trained] + [trained]

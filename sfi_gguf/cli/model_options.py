@@ -98,7 +98,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
 
     `name` and `sfi` replace those of the command line.
     """
-    from sfi_gguf.chat.document import read_document
+    from sfi_gguf.chat.inputs.read import read_document
     from sfi_gguf.chat.model import Model
     from sfi_gguf.policy import SfiConfig
 

@@ -12,8 +12,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from sfi_gguf._llama_cpp import _logger, llama_cpp
-
-from . import cpu, native
+from sfi_gguf.engine import cpu, native
 
 _log = logging.getLogger("sfi_gguf.native")
 _thread = threading.local()

@@ -9,15 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from sfi_gguf._llama_cpp import llama_cpp
-
-from ..errors import ModelError
-from ..policy import Vocabulary
-from . import backend, native
-from .checkpoints import Checkpoints, get_state, set_state
-from .settings import KvTypes, Settings
-from .stats import SfiStats
-from .stepper import Stepper
-from .weights import Weights
+from sfi_gguf.engine import backend, native
+from sfi_gguf.engine.checkpoints import Checkpoints, get_state, set_state
+from sfi_gguf.engine.config import KvTypes, Settings
+from sfi_gguf.engine.stats import SfiStats
+from sfi_gguf.engine.stepper import Stepper
+from sfi_gguf.engine.weights import Weights
+from sfi_gguf.errors import ModelError
+from sfi_gguf.policy import Vocabulary
 
 _ABORTED = 2  # from llama_decode
 # Where checkpoints go, in tokens before a prompt's end: before a short question, and before the reply's header.

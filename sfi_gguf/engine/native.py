@@ -7,8 +7,7 @@ from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from typing import Any
 
 from sfi_gguf._llama_cpp import llama_cpp
-
-from ..policy import SfiConfig
+from sfi_gguf.policy import SfiConfig
 
 MAX_ECHO = 512
 

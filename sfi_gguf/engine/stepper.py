@@ -9,9 +9,9 @@ from ctypes import Array
 import numpy as np
 import numpy.typing as npt
 
-from ..policy import Kind, Schedule, SfiConfig, Vocabulary
-from . import native
-from .stats import SfiStats
+from sfi_gguf.engine import native
+from sfi_gguf.engine.stats import SfiStats
+from sfi_gguf.policy import Kind, Schedule, SfiConfig, Vocabulary
 
 
 class Stepper:

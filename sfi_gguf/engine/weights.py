@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sfi_gguf._llama_cpp import llama_cpp
-
-from ..errors import ModelError
-from . import backend
+from sfi_gguf.engine import backend
+from sfi_gguf.errors import ModelError
 
 _NO_TOKEN = -1
 

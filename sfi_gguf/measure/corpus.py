@@ -10,7 +10,7 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
-from sfi_gguf.chat.document import read_document
+from sfi_gguf.chat.inputs.read import read_document
 from sfi_gguf.errors import InputError
 
 # The blank lines before a top-level definition: another can go there without breaking the module.

@@ -9,9 +9,9 @@ from typing import Any
 from gguf import GGMLQuantizationType
 from jinja2 import TemplateError
 
-from sfi_gguf.chat.sizing import kv_bytes_per_token, n_heads, ram
 from sfi_gguf.engine import Llama, backend
 from sfi_gguf.errors import InputError, ModelError, SfiError
+from sfi_gguf.kv.footprint import kv_bytes_per_token, n_heads, ram
 from sfi_gguf.models import Header
 
 _WITH_PACKED_ROWS = 1.1

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models import hub, lmstudio, locate, ollama
-from sfi_gguf.models.convert import QUANT
+from sfi_gguf.models.convert.write import QUANT
 from sfi_gguf.models.names import parts_of, quant_of
 
 

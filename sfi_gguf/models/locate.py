@@ -7,9 +7,10 @@ from pathlib import Path
 import platformdirs
 
 from sfi_gguf.errors import ModelError
-from sfi_gguf.models import checkpoint, hub, lmstudio, ollama
+from sfi_gguf.models import hub, lmstudio, ollama
 from sfi_gguf.models.check import check_model
-from sfi_gguf.models.convert import FORMAT_VERSION, QUANT, check_convertible, convert
+from sfi_gguf.models.convert import checkpoint
+from sfi_gguf.models.convert.write import FORMAT_VERSION, QUANT, check_convertible, convert
 from sfi_gguf.models.names import HubName, choose, is_bare_name, models_among, parse_name, parts_of, quant_of
 from sfi_gguf.models.progress import OnProgress, log
 

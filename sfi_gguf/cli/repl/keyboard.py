@@ -16,8 +16,8 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
-from sfi_gguf.chat.document import MAX_BYTES
-from sfi_gguf.chat.files import write_atomic
+from sfi_gguf.atomic import write_atomic
+from sfi_gguf.chat.inputs.read import MAX_BYTES
 from sfi_gguf.cli.repl.slash import COMMANDS
 from sfi_gguf.cli.terminal import encodable, note
 from sfi_gguf.errors import InputError

@@ -16,8 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sfi_gguf.atomic import write_atomic
 from sfi_gguf.chat import storage
-from sfi_gguf.chat.files import write_atomic
 from sfi_gguf.chat.storage import kv_path
 from sfi_gguf.cli.terminal import note
 from sfi_gguf.errors import InputError, StateError

@@ -1,0 +1,1 @@
+"""A path in, text out: one reader for each format."""

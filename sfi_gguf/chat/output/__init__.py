@@ -1,0 +1,1 @@
+"""Tokens in, events out: text, reasoning and tool calls."""

@@ -1,0 +1,145 @@
+"""Splits a growing reply into text, reasoning and tool calls, with the parser that upstream made for its template."""
+
+from __future__ import annotations
+
+import json
+import secrets
+import string
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from sfi_gguf.chat import native
+from sfi_gguf.chat.events import Piece, Reasoning, Text, ToolCall
+from sfi_gguf.chat.output.text import Chunk
+from sfi_gguf.chat.values import BoundedCopy
+from sfi_gguf.errors import InputError
+
+# Upstream's parser starts from the beginning each time. So past SHORT bytes it rests for REST times what it took.
+SHORT = 2_000
+REST = 60
+PATIENCE = 16  # chunks for which a reply may fail to parse, as it can in the middle of a marker
+
+
+class _Parse(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+    calls: Sequence[dict[str, str]] = ()
+    end: int = 0  # the byte after the last text or reasoning
+
+
+class Splitter:
+    """However often it parses, the pieces add up to the same. Where the format is broken, the rest is text."""
+
+    def __init__(self, writer: native.Handle, reasoning_ends: Sequence[str], used_ids: Iterable[str]) -> None:
+        self._writer = writer
+        self._reasoning_ends = reasoning_ends
+        self._ids = set(used_ids)
+        self._reply = bytearray()
+        self._lengths = [0]  # of the reply, after each chunk
+        self._unsent: list[Chunk] = []
+        self._shown = _Parse()
+        self._n_parsed = 0  # chunks, when the reply last parsed
+        self._next_parse = 0.0
+        self._broken = False
+        self._calls: list[ToolCall] = []  # those before the break
+
+    def feed(self, chunks: list[Chunk]) -> list[Piece]:
+        if self._broken:
+            return [Text("".join(chunk.text for chunk in chunks))]
+        self._unsent += chunks
+        for chunk in chunks:
+            self._reply += chunk.text.encode()
+            self._lengths.append(len(self._reply))
+        if len(self._reply) > SHORT and time.monotonic() < self._next_parse:
+            return []
+        start = time.thread_time()
+        parse = self._parse("growing")
+        self._next_parse = time.monotonic() + REST * (time.thread_time() - start)
+        if parse:
+            self._n_parsed = len(self._lengths) - 1
+            return self._show(parse)
+        earlier = self._lengths[max(self._n_parsed, len(self._lengths) - 1 - PATIENCE)]
+        return [] if earlier == self._lengths[self._n_parsed] or self._parse("growing", earlier) else self._give_up()
+
+    def finish(self, complete: bool) -> list[Piece]:
+        if self._broken:
+            return [*self._calls]
+        parse = self._parse("ended")
+        if not parse:
+            return [*self._give_up(), *self._calls]
+        whole = self._parse("whole")
+        # Read as a whole, reasoning that never ended would be text.
+        if whole and whole.text.startswith(parse.text) and whole.reasoning.startswith(parse.reasoning):
+            parse = whole
+        pieces, calls = self._show(parse), self._valid_calls(parse)
+        if complete and (len(calls) < len(parse.calls) or not (calls or whole)):
+            return pieces + self._rest(parse.end)
+        return [*pieces, *calls]
+
+    def _parse(self, mode: str, length: int | None = None) -> _Parse | None:
+        add, self._unsent = [chunk._asdict() for chunk in self._unsent], []
+        request = {"add": add, "mode": mode, "length": len(self._reply) if length is None else length}
+        try:
+            answer = native.parse(self._writer, request)
+        except native.NativeError:  # nested too deep
+            return None
+        if not answer["ok"]:
+            return None
+        # The line break after "<think>" may be the prompt's own.
+        return _Parse(answer["text"], answer["reasoning"].lstrip("\n"), answer["calls"], answer["end"])
+
+    def _show(self, parse: _Parse) -> list[Piece]:
+        """What `parse` adds to what has been shown."""
+        pieces: list[Piece] = []
+        if more := _added(self._shown.reasoning, parse.reasoning):
+            pieces.append(Reasoning(more))
+            self._shown = self._shown._replace(reasoning=parse.reasoning)
+        if more := _added(self._shown.text, parse.text):
+            pieces.append(Text(more))
+            self._shown = self._shown._replace(text=parse.text)
+        return pieces
+
+    def _give_up(self) -> list[Piece]:
+        """Keeps the longest start of the reply that parses."""
+        self._broken = True
+        good, bad = self._n_parsed, len(self._lengths)
+        best = self._parse("growing", self._lengths[good]) or _Parse()
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            if parse := self._parse("growing", self._lengths[middle]):
+                best, good = parse, middle
+            else:
+                bad = middle
+        calls = self._valid_calls(best)
+        self._calls = calls if len(calls) == len(best.calls) else []
+        return self._show(best) + self._rest(self._lengths[good] if self._calls else best.end)
+
+    def _rest(self, start: int) -> list[Piece]:
+        rest = self._reply[start:].decode(errors="ignore")
+        for end in self._reasoning_ends:
+            if not self._shown.text and rest.lstrip().startswith(end):
+                rest = rest.lstrip().removeprefix(end).lstrip()
+        return [Text(rest)] if rest else []
+
+    def _valid_calls(self, parse: _Parse) -> list[ToolCall]:
+        """Those with all of their arguments, in a form that can come back in a message."""
+        calls = []
+        for call in parse.calls:
+            try:
+                arguments = BoundedCopy("a call").arguments(call["arguments"], "arguments")
+            except InputError:
+                continue
+            calls.append(ToolCall(self._new_id(call["id"]), call["name"], json.dumps(arguments, ensure_ascii=False)))
+        return calls
+
+    def _new_id(self, own: str) -> str:
+        """The model's own if it can be, so that the next prompt matches the KV. Mistral's templates want this shape."""
+        while not own or own in self._ids:
+            own = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        self._ids.add(own)
+        return own
+
+
+def _added(old: str, new: str) -> str:
+    return new[len(old) :] if new.startswith(old) else ""

@@ -1,0 +1,81 @@
+"""Makes a prompt that fits the context, or says why it cannot."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from sfi_gguf.chat.events import Message
+from sfi_gguf.chat.prompt.template import Prompt
+from sfi_gguf.errors import ContextError
+from sfi_gguf.kv.capacity import REPLY_ROOM, Capacity
+
+_LEAST_ROOM = 64
+_SAMPLE = 1 << 16  # characters
+_QUICK = 1 << 20  # characters that are tokenized without a thought
+
+
+def check_fits(n_tokens: int, budget: Capacity, *, about: str = "") -> None:
+    if n_tokens >= budget.n_ctx:
+        raise ContextError(
+            f"the prompt is {about}{n_tokens:,} tokens, and the context holds {budget.n_ctx:,}; "
+            + budget.way_out(n_tokens),
+            n_tokens,
+            budget.n_ctx,
+        )
+
+
+def refuse_huge(text: str, count_tokens: Callable[[str], int], budget: Capacity) -> None:
+    """Tokenizing megabytes takes long and cannot be cancelled, so a text far too long is refused on a sample."""
+    if len(text) > _QUICK:
+        starts = range(0, len(text), len(text) // 16)
+        sample = "".join(text[start : start + _SAMPLE // 16] for start in starts)
+        if (estimate := count_tokens(sample) * len(text) // len(sample)) > 2 * budget.n_ctx:
+            check_fits(estimate, budget, about="about ")
+
+
+def drop_oldest(
+    messages: Sequence[Message], render: Callable[[list[Message]], Prompt], budget: Capacity
+) -> tuple[Prompt, int]:
+    """Leaves out whole turns, but never the system messages at the start or the last turn. Returns how many messages.
+
+    A first turn that is the longest, and a good part of the context, is what the chat is about, so it goes last.
+    """
+    n_system = sum(1 for _ in itertools.takewhile(lambda m: m["role"] in ("system", "developer"), messages))
+    offsets = list(itertools.accumulate((len(str(message).encode()) for message in messages), initial=0))
+    turns = [n_system, *(i for i in range(n_system + 1, len(messages)) if messages[i]["role"] == "user")]
+    sizes = [offsets[end] - offsets[start] for start, end in itertools.pairwise([*turns, len(messages)])]
+
+    @functools.cache
+    def rendered(head: int, tail: int) -> Prompt | ContextError:
+        try:
+            return render([*messages[:head], *messages[max(head, tail) :]])
+        except ContextError as error:
+            return error
+
+    def length(head: int, tail: int) -> int:
+        prompt = rendered(head, tail)
+        return prompt.n_tokens if isinstance(prompt, ContextError) else len(prompt.tokens)
+
+    def cut(head: int, space: int) -> int:
+        """Each new cut has the rest read again. So cuts lie about a quarter of the space apart (a token is about
+        4 bytes), measured from the start, and the same one serves many turns."""
+        later = [i for i in turns if i > head]
+        stretches = itertools.groupby(later, key=lambda i: (offsets[i] - offsets[head]) // space)
+        cuts = sorted({head, *(next(group) for stretch, group in stretches if stretch), *later[-1:]})
+        most = budget.n_ctx - min(REPLY_ROOM, space // 4)
+        return cuts[min(bisect.bisect_left(cuts, True, key=lambda tail: length(head, tail) <= most), len(cuts) - 1)]
+
+    head = tail = 0
+    if length(0, 0) > budget.n_ctx - min(REPLY_ROOM, budget.n_ctx // 4):
+        has_subject = len(turns) > 1 and sizes[0] == max(sizes) > budget.n_ctx
+        if has_subject and length(turns[1], turns[-1]) < budget.n_ctx - _LEAST_ROOM:
+            head = turns[1]
+            tail = cut(head, budget.n_ctx - length(n_system + 1, len(messages)))
+        else:
+            head, tail = n_system, cut(n_system, budget.n_ctx)
+    if isinstance(prompt := rendered(head, tail), ContextError):
+        raise prompt
+    return prompt, tail - head

@@ -1,0 +1,1 @@
+"""llama-cpp-python's `Llama`, as an adapter over the engine."""

@@ -1,0 +1,1 @@
+"""Which context serves a prompt, how large it may grow, and its KV on disk."""

@@ -1,0 +1,182 @@
+"""A context's KV on disk. It is only a cache: whatever is wrong with one, it is a miss. See docs/formats.md."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import hashlib
+import json
+import os
+import shutil
+import struct
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from sfi_gguf._llama_cpp import llama_cpp
+from sfi_gguf.atomic import replacing
+from sfi_gguf.engine.checkpoints import Checkpoints
+from sfi_gguf.engine.context import Context
+from sfi_gguf.models.names import parts_of
+
+FORMAT_VERSION = 1
+KEEP_FREE = 2 << 30  # bytes of the disk that a cache never takes
+
+_MAGIC = b"SFI-KV\r\n"
+_FOOTER = struct.Struct("<II8s")  # the index's length, a CRC-32 of all that comes before the footer, the magic
+_MAX_INDEX = 64 << 20
+_CHUNK = 1 << 20
+_SAMPLES, _SAMPLE_BYTES = 1024, 4096
+
+
+@dataclass(frozen=True)
+class KvFile:
+    path: Path
+    stat: os.stat_result
+    key: str  # stands for the weights and the settings that the KV depends on
+    model: str
+    tokens: list[int]
+    n_prompt: int  # the rest is a reply
+    state_bytes: int
+    checkpoints: list[tuple[int, int]]  # tokens and bytes
+    pins: dict[str, int]
+
+    def is_current(self) -> bool:
+        """Whether `path` is still this file."""
+        try:
+            now = self.path.stat()
+        except OSError:
+            return False
+        return os.path.samestat(self.stat, now) and self.stat.st_size == now.st_size
+
+    def reach(self, n: int) -> int:
+        """As `Context.reach`, once loaded."""
+        if not self.checkpoints or n == len(self.tokens):
+            return n
+        return max((at for at, _ in self.checkpoints if at <= n), default=0)
+
+
+def fingerprint(model: Path) -> str:
+    """Hashes samples from all over the weights: all of them would take longer than the cache saves."""
+    digest = hashlib.sha256()
+    for part in parts_of(model.name):
+        with (model.parent / part).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(f"{size}".encode() + file.read(_CHUNK))
+            for i in range(1, _SAMPLES + 1):
+                file.seek(max(size - _SAMPLE_BYTES, 0) * i // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def size_of(context: Context) -> int:
+    """The bytes that `write` takes, at most."""
+    checkpoints = sum(map(len, context.checkpoints.states.values()))
+    return int(llama_cpp.llama_state_seq_get_size(context.ctx, 0)) + checkpoints + 8 * len(context.tokens) + 8192
+
+
+def write(path: Path, context: Context, *, key: str, model: str, n_prompt: int) -> None:
+    """llama.cpp streams the state a layer at a time, so it is never in memory twice. Raises OSError."""
+    with replacing(path) as draft:
+        _check_room(draft, size_of(context))
+        no_tokens = (llama_cpp.llama_token * 1)()
+        n_bytes = llama_cpp.llama_state_seq_save_file(context.ctx, os.fsencode(draft), 0, no_tokens, 0)
+        if not n_bytes or n_bytes != draft.stat().st_size:
+            raise OSError(errno.EIO, "the write was cut short")
+        states = context.checkpoints.states
+        index = {
+            "format_version": FORMAT_VERSION,
+            "key": key,
+            "model": model,
+            "tokens": context.tokens,
+            "n_prompt": n_prompt,
+            "pins": context.checkpoints.pins,
+            "state_bytes": n_bytes,
+            "checkpoints": [(n_tokens, len(state)) for n_tokens, state in states.items()],
+        }
+        with draft.open("r+b") as file:
+            file.seek(n_bytes)
+            file.writelines(state.data for state in states.values())
+            n_index = file.write(json.dumps(index, separators=(",", ":")).encode())
+            file.write(_FOOTER.pack(n_index, _crc(file, file.tell(), ctypes.c_int32()), _MAGIC))
+
+
+def copy(source: Path, path: Path) -> None:
+    """Raises OSError."""
+    with replacing(path) as draft:
+        _check_room(draft, source.stat().st_size)
+        shutil.copyfile(source, draft)
+
+
+def peek(path: Path) -> KvFile | None:
+    """Reads only the index."""
+    try:
+        with path.open("rb") as file:
+            n_index, _, magic = _footer(file)
+            if magic != _MAGIC or n_index > _MAX_INDEX:
+                return None
+            file.seek(-_FOOTER.size - n_index, os.SEEK_END)
+            index = json.loads(file.read(n_index))
+            if index["format_version"] != FORMAT_VERSION:
+                return None
+            return KvFile(
+                path=path,
+                stat=os.fstat(file.fileno()),
+                key=str(index["key"]),
+                model=str(index["model"]),
+                tokens=list(map(int, index["tokens"])),
+                n_prompt=int(index["n_prompt"]),
+                state_bytes=int(index["state_bytes"]),
+                checkpoints=[(int(n_tokens), int(size)) for n_tokens, size in index["checkpoints"]],
+                pins={name: int(n_tokens) for name, n_tokens in dict(index["pins"]).items()},
+            )
+    except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return None
+
+
+def load(found: KvFile, context: Context, cancel: ctypes.c_int32) -> bool:
+    """Fills `context`, which is large enough. A file that fails its checksum leaves it as it was."""
+    try:
+        with found.path.open("rb") as file:
+            _, crc, _ = _footer(file)
+            if _crc(file, found.stat.st_size - _FOOTER.size, cancel) != crc:
+                return False
+            file.seek(found.state_bytes)
+            states = {n_tokens: np.frombuffer(file.read(size), np.uint8) for n_tokens, size in found.checkpoints}
+    except (OSError, ValueError):
+        return False
+    context.clear()
+    no_tokens, count = (llama_cpp.llama_token * 1)(), ctypes.c_size_t()
+    name = os.fsencode(found.path)
+    n_bytes = llama_cpp.llama_state_seq_load_file(context.ctx, name, 0, no_tokens, 0, ctypes.byref(count))
+    # llama.cpp opened the path for itself, and another process may have replaced the file since `peek`.
+    if n_bytes == found.state_bytes and found.is_current():
+        context.adopt(list(found.tokens), Checkpoints(states, found.pins))
+    else:
+        context.clear()
+    return bool(context.tokens)
+
+
+def _check_room(draft: Path, n_bytes: int) -> None:
+    if shutil.disk_usage(draft.parent).free < n_bytes + KEEP_FREE:
+        raise OSError(errno.ENOSPC, "the disk is nearly full")
+
+
+def _footer(file: BinaryIO) -> tuple[int, int, bytes]:
+    file.seek(-_FOOTER.size, os.SEEK_END)
+    n_index, crc, magic = _FOOTER.unpack(file.read(_FOOTER.size))
+    return n_index, crc, magic
+
+
+def _crc(file: BinaryIO, n_bytes: int, cancel: ctypes.c_int32) -> int | None:
+    """Of the first `n_bytes`, where it leaves the file."""
+    file.seek(0)
+    crc = 0
+    for start in range(0, n_bytes, _CHUNK):
+        if cancel.value:
+            return None
+        crc = zlib.crc32(file.read(min(_CHUNK, n_bytes - start)), crc)
+    return crc

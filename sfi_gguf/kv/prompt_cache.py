@@ -1,0 +1,110 @@
+"""A folder of KV files for long prompts. Several processes may share it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from sfi_gguf.atomic import remove_drafts
+from sfi_gguf.engine.context import Context
+from sfi_gguf.kv import kv_file
+from sfi_gguf.kv.prefix import common_length
+
+DEFAULT_BYTES = 10 * 10**9
+MIN_TOKENS = 1024  # a shorter prompt is not stored
+
+_log = logging.getLogger("sfi_gguf")
+_SUFFIX = ".sfi-kv"
+_QUESTION = 64  # tokens; an entry that differs from a new one only in these and its reply is replaced
+
+
+class Entry(NamedTuple):
+    path: Path
+    model: str
+    n_tokens: int
+    n_bytes: int
+    used: float  # as time.time()
+
+
+class PromptCache:
+    def __init__(self, folder: str | os.PathLike[str], max_bytes: int = DEFAULT_BYTES) -> None:
+        self._folder = Path(folder).expanduser().absolute()
+        self._max_bytes = max_bytes
+        self._indexes: dict[Path, kv_file.KvFile | None] = {}
+        self._warned = False
+
+    def entries(self) -> list[Entry]:
+        """The most recently used first. One that cannot be read has no model and no tokens."""
+        known, self._indexes = self._indexes, {}
+        entries = []
+        for path in self._folder.glob(f"*{_SUFFIX}"):
+            with contextlib.suppress(OSError):
+                stat, found = path.stat(), known.get(path)
+                if found is None or not found.is_current():
+                    found = kv_file.peek(path)
+                self._indexes[path] = found
+                model, n_tokens = (found.model, len(found.tokens)) if found else ("", 0)
+                entries.append(Entry(path, model, n_tokens, stat.st_size, stat.st_mtime))
+        return sorted(entries, key=lambda entry: entry.used, reverse=True)
+
+    def clear(self) -> int:
+        """Returns the bytes freed."""
+        remove_drafts(self._folder)
+        return sum(entry.n_bytes for entry in self.entries() if self.remove(entry.path))
+
+    def files(self, key: str) -> list[kv_file.KvFile]:
+        self.entries()
+        return [found for found in self._indexes.values() if found and found.key == key]
+
+    def touch(self, path: Path) -> None:
+        if path in self._indexes:
+            with contextlib.suppress(OSError):
+                os.utime(path)
+
+    def remove(self, path: Path) -> bool:
+        """Only an entry of this folder. On Windows, one that another process is reading stays."""
+        if path in self._indexes:
+            with contextlib.suppress(OSError):
+                path.unlink()
+                return True
+        return False
+
+    def offer(self, context: Context, n_prompt: int, *, key: str, model: str) -> None:
+        """Stores a context whose prompt has grown well past what is stored: an entry is large and slow to write."""
+        if n_prompt < MIN_TOKENS:
+            return
+        tokens = context.tokens
+        shared = [(common_length(found.tokens, tokens), found) for found in self.files(key)]
+        if n_prompt - max((found.reach(n) for n, found in shared), default=0) < max(MIN_TOKENS // 2, n_prompt // 8):
+            return
+        name = hashlib.sha256(f"{key}{tokens}".encode()).hexdigest()[:32]
+        outgrown = {found.path for n, found in shared if n >= found.n_prompt - _QUESTION}
+        try:
+            self._make_room(kv_file.size_of(context), outgrown)
+            kv_file.write(self._folder / f"{name}{_SUFFIX}", context, key=key, model=model, n_prompt=n_prompt)
+        except OSError as error:
+            level = logging.INFO if self._warned else logging.WARNING
+            _log.log(level, "this prompt is not cached in %s: %s", self._folder, error.strerror)
+            self._warned = True
+        else:
+            for path in outgrown:
+                self.remove(path)
+
+    def _make_room(self, n_bytes: int, outgrown: set[Path]) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        remove_drafts(self._folder)
+        entries = sorted(self.entries(), key=lambda entry: (entry.path not in outgrown, entry.used))
+        held = sum(entry.n_bytes for entry in entries)
+        if n_bytes > self._max_bytes:
+            raise OSError(0, f"it takes {n_bytes / 1e9:.2f} GB, and the cache is capped at {self._max_bytes / 1e9:.2f}")
+        room = min(self._max_bytes, held + shutil.disk_usage(self._folder).free - kv_file.KEEP_FREE)
+        for entry in entries:
+            if n_bytes <= room < held + n_bytes and self.remove(entry.path):
+                held -= entry.n_bytes
+        if held + n_bytes > room:
+            raise OSError(0, "there is no room on the disk")

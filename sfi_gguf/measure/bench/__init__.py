@@ -1,0 +1,1 @@
+"""`sfi-gguf bench`: speed."""

@@ -1,0 +1,159 @@
+"""The speed benchmark: stock at its best, our dense kernel and SFI take turns, and are set against the limit."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from sfi_gguf.errors import SfiError
+from sfi_gguf.measure.bench import machine, timing
+from sfi_gguf.measure.bench.timing import Engine, Job, Timing
+from sfi_gguf.measure.loading import check_memory
+from sfi_gguf.models import check_model
+from sfi_gguf.policy import SfiConfig
+
+FORMAT_VERSION = 1
+BASE_DEPTH = 64  # the limit starts from stock's time here
+STOCK = (Engine("stock, flash attention off", None, flash_attn=False), Engine("stock, flash attention on", None))
+
+_READING_BATCH = 512  # Llama's default
+_HOPELESS = 1.5  # a stock setting this much slower than the other in its first turn gets no more turns
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    depths: tuple[int, ...]
+    kv_types: tuple[str, ...]
+    batches: tuple[int, ...]
+    threads: int
+    steps: int
+    rounds: int
+    read: str  # which engines really read the prompt: "none", "ours" or "all"
+    seconds: float = 3.0
+
+
+def engines(kv_types: tuple[str, ...]) -> list[Engine]:
+    """Ours come first: where a prompt is really read, the engines with the same V layout share that reading."""
+    ours = [
+        Engine(name if kv == "f16" else f"{name}, {kv} KV", config, kv_type=kv)
+        for kv in kv_types
+        for name, config in (("sfi", SfiConfig()), ("dense", SfiConfig.dense()))
+    ]
+    return [*ours, *STOCK]
+
+
+def run(
+    model: Path, text: str, settings: Settings, scratch: Path, progress: Callable[[str, float], None]
+) -> dict[str, Any]:
+    """The report that `--json` prints. `progress` hears what is running, and the share of the work that is done."""
+    stock_batch = _READING_BATCH if settings.read == "all" else max(settings.batches, default=1)
+    check_memory(check_model(model), max(settings.depths), stock_batch=stock_batch)
+    n_turns = settings.rounds * (len(settings.depths) * len(engines(settings.kv_types)) + len(STOCK))
+    turns_done = itertools.count()
+
+    def take_turns(depth: int, players: list[Engine], batches: tuple[int, ...]) -> dict[Engine, list[Timing]]:
+        results: dict[Engine, list[Timing]] = {engine: [] for engine in players}
+        for turn in range(settings.rounds):
+            for engine in players:
+                progress(f"{depth:,} tokens: {engine.name}", next(turns_done) / n_turns)
+                if turn == 0 or not _is_hopeless(engine, results):
+                    reads = settings.read == "all" or (settings.read == "ours" and engine.flash_attn)
+                    job = Job(
+                        model=model,
+                        engine=engine,
+                        text=text,
+                        depth=depth,
+                        threads=settings.threads,
+                        steps=settings.steps,
+                        seconds=settings.seconds,
+                        batches=batches if turn == 0 and not engine.is_sparse else (),
+                        state_file=scratch / f"{depth}-{engine.kv_type}-{engine.flash_attn}.kv" if reads else None,
+                    )
+                    results[engine].append(_in_own_process(timing.run, job))
+        for state_file in scratch.glob("*.kv"):
+            state_file.unlink()
+        return results
+
+    bandwidth = _in_own_process(machine.read_bandwidth, settings.threads)
+    base_seconds = min(1 / _speed(turns) for turns in take_turns(BASE_DEPTH, list(STOCK), ()).values())
+    measured = {depth: take_turns(depth, engines(settings.kv_types), settings.batches) for depth in settings.depths}
+    bandwidth = max(bandwidth, _in_own_process(machine.read_bandwidth, settings.threads))
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": model.name,
+        "cpu": machine.cpu_name(),
+        "threads": settings.threads,
+        "kernel": next(iter(measured[settings.depths[0]].values()))[0].kernel,
+        "read": settings.read,
+        "bandwidth": bandwidth,
+        "base_seconds": base_seconds,
+        "depths": [summarize(depth, results, base_seconds, bandwidth) for depth, results in measured.items()],
+    }
+
+
+def summarize(depth: int, results: dict[Engine, list[Timing]], base_seconds: float, bandwidth: float) -> dict[str, Any]:
+    """Every ratio is against whichever stock setting was best at that same thing."""
+    best = max(_speed(results[engine]) for engine in STOCK)
+    prompts = [results[engine][0].prompt_speeds for engine in STOCK]
+    best_prompt = {size: max(speeds[size] for speeds in prompts) for size in prompts[0]}
+
+    rows = []
+    for engine, turns in results.items():
+        first = turns[0]
+        steps = [step for turn in turns for step in turn.steps]
+        seconds = np.array([step.seconds for step in steps])
+        slow = [step.seconds for step in steps if step.kind == "slow"]
+        fast = [step for step in steps if step.kind == "fast"]
+        speed, speeds = _speed(turns), [_speed([turn]) for turn in turns]
+        limit = 1 / (base_seconds + first.kv_bytes_read / bandwidth) if engine.sfi else None
+        rows.append(
+            {
+                "engine": engine.name,
+                "steps": len(steps),
+                "tokens_per_second": speed,
+                "spread": [min(speeds), max(speeds)],
+                "ratio": speed / best,
+                "limit_tokens_per_second": limit,
+                "share_of_limit": limit and speed / limit,
+                "slow_share": len(slow) / len(steps),
+                "median_ms": 1e3 * float(np.median(seconds)),
+                "p99_ms": 1e3 * float(np.percentile(seconds, 99)),
+                "slow_step_ms": 1e3 * float(np.median(slow)) if slow else None,
+                "python_share": float(np.mean([1 - s.native_seconds / s.seconds for s in fast])) if fast else None,
+                "prompt": [
+                    {"batch": size, "tokens_per_second": value, "ratio": value / best_prompt[size]}
+                    for size, value in first.prompt_speeds.items()
+                ],
+                "read_seconds": first.read_seconds,
+                "peak_memory": max(turn.peak_memory for turn in turns),
+                "sfi_memory_share": first.sfi_bytes / first.kv_bytes if fast else None,
+            }
+        )
+    return {"depth": depth, "engines": rows}
+
+
+def _speed(turns: list[Timing]) -> float:
+    return sum(len(turn.steps) for turn in turns) / sum(step.seconds for turn in turns for step in turn.steps)
+
+
+def _is_hopeless(engine: Engine, results: dict[Engine, list[Timing]]) -> bool:
+    return engine in STOCK and _HOPELESS * _speed(results[engine]) < max(_speed(results[other]) for other in STOCK)
+
+
+def _in_own_process(function: Callable[[Any], T], argument: Any) -> T:
+    """Two deep caches would not fit in memory, and a fresh process has its own peak."""
+    try:
+        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(function, argument).result()
+    except BrokenProcessPool as error:
+        raise SfiError("a benchmark process was killed, most likely for memory; use a smaller --depth") from error

@@ -1,0 +1,1 @@
+"""`sfi-gguf eval`: fidelity."""

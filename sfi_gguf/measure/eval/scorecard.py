@@ -1,0 +1,96 @@
+"""Collects what an evaluation observes, and turns it into a report and a table."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from sfi_gguf.engine import SfiStats
+from sfi_gguf.measure import table
+from sfi_gguf.measure.eval.estimates import Estimate, bootstrap, proportion
+
+_RUN = 25  # consecutive tokens that count as one sample in an interval
+
+Groups = list[Sequence[Any]]
+
+
+def _of_cases(groups: Groups) -> Estimate:
+    return proportion([hit for group in groups for hit in group])
+
+
+def _p99(groups: Groups) -> Estimate:
+    return bootstrap(groups, lambda values: np.percentile(values, 99))
+
+
+_ESTIMATORS: dict[str, Callable[[Groups], Estimate]] = {
+    "exact match": _of_cases,
+    "where dense is right": _of_cases,
+    "replies that loop": _of_cases,
+    "p99 KL": _p99,
+}
+
+
+class Scorecard:
+    def __init__(self) -> None:
+        # task -> measure -> policy -> groups of values
+        self._values: dict[str, dict[str, dict[str, Groups]]] = defaultdict(lambda: defaultdict(dict))
+        self._costs: dict[tuple[str, str], SfiStats] = defaultdict(SfiStats)
+
+    def add(self, task: str, measure: str, policy: str, values: Sequence[Any]) -> None:
+        """The values of one case."""
+        by_policy = self._values[task][measure]  # rows keep their order, whichever has values first
+        if len(values):
+            by_policy.setdefault(policy, []).append(values)
+
+    def add_tokens(self, task: str, measure: str, policy: str, values: Sequence[Any]) -> None:
+        """A value for each token of a long run."""
+        for start in range(0, max(len(values), 1), _RUN):
+            self.add(task, measure, policy, values[start : start + _RUN])
+
+    def add_cost(self, task: str, policy: str, stats: SfiStats) -> None:
+        self._costs[task, policy] += stats
+
+    def total(self, task: str, measure: str, policy: str) -> int:
+        return sum(map(sum, self._values.get(task, {}).get(measure, {}).get(policy, [])))
+
+    def results(self) -> list[dict[str, Any]]:
+        results = []
+        for task, measures in self._values.items():
+            for measure, by_policy in measures.items():
+                estimate = _ESTIMATORS.get(measure, bootstrap)
+                values = {policy: asdict(estimate(groups)) for policy, groups in by_policy.items()}
+                if values:
+                    results.append({"task": task, "measure": measure, "policies": values})
+            shares = {
+                policy: {"value": cost.rows_read_share, "n": cost.fast_steps + cost.slow_steps + cost.dense_steps}
+                for (of, policy), cost in self._costs.items()
+                if of == task and cost.rows_total
+            }
+            results.append({"task": task, "measure": "rows read", "policies": shares})
+        return results
+
+
+def render(report: dict[str, Any]) -> str:
+    def cell(measure: str, estimate: dict[str, Any] | None) -> str:
+        if estimate is None:
+            return ""
+        if "KL" in measure:
+            return "{value:.4f} ({low:.4f}-{high:.4f})".format(**estimate)
+        if measure.endswith(("rows read", "on fast steps", "text in loops")):
+            return "{value:.0%}".format(**estimate)
+        return "{:.1f}% ({:.0f}-{:.0f})".format(*(100 * estimate[key] for key in ("value", "low", "high")))
+
+    rows = [["task", "measure", "n", *report["policies"]]]
+    task = None
+    for result in report["results"]:
+        n = max((estimate.get("n", 0) for estimate in result["policies"].values()), default=0)
+        cells = [cell(result["measure"], result["policies"].get(policy)) for policy in report["policies"]]
+        rows.append([result["task"] if result["task"] != task else "", result["measure"], str(n or ""), *cells])
+        task = result["task"]
+    title = f"{report['model']} at {report['depth']:,} tokens, seed {report['seed']}"
+    title += "" if report["complete"] else ", stopped early"
+    return f"{title}. KL is from dense attention, in nats; intervals are 95%.\n\n{table.render(rows, n_labels=2)}"

@@ -1,0 +1,1 @@
+"""A safetensors checkpoint in, a GGUF file out."""

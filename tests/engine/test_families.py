@@ -1,0 +1,140 @@
+"""Each model family takes fast steps that equal the reference, and whatever is not covered runs as stock."""
+
+import logging
+
+import numpy as np
+import pytest
+import tiny_models
+from engine_tools import SMALL, Watched, load, random_tokens, run, step
+from sfi_gguf.llama_speculative import LlamaPromptLookupDecoding
+
+import sfi_gguf
+from sfi_gguf import SfiConfig
+from sfi_gguf.measure.eval.probe import Probe
+
+Q8_0, Q4_0, Q5_0 = sfi_gguf.GGML_TYPE_Q8_0, sfi_gguf.GGML_TYPE_Q4_0, sfi_gguf.GGML_TYPE_Q5_0
+VARIANTS = [
+    *((family, {}) for family in tiny_models.FAMILIES),
+    ("gemma3", {"swa_full": False, "n_batch": 32}),
+    ("gpt-oss", {"swa_full": False, "n_batch": 32}),
+    ("gemma4", {"n_ubatch": 64}),  # its last layers get no tokens from a micro-batch without outputs
+    ("llama", {"type_k": Q8_0, "type_v": Q8_0}),
+    ("phi3", {"type_k": Q4_0, "type_v": Q4_0}),
+]
+
+
+@pytest.mark.parametrize(("family", "options"), VARIANTS)
+def test_every_kind_of_step_equals_masked_dense_attention(tiny, family, options):
+    llm = load(tiny(family), Watched, sfi=SMALL, **options)
+    tokens = random_tokens(280)
+    llm.eval(tokens[:240])
+    llm.check_calls()
+    n_echo = 0
+    for token in tokens[240:]:  # past row 256, where the graph is built again
+        llm.eval([token])
+        n_echo += sum(call.step.n_echo for call in llm.check_calls() if call.step)
+    stats = llm.sfi_stats
+    assert (stats.reason, stats.fast_steps + stats.slow_steps) == (None, 40)
+    assert stats.fast_steps >= 30
+    assert stats.rows_read_share < 0.4
+    assert n_echo > 0
+
+
+@pytest.mark.parametrize(("family", "options"), [*VARIANTS[: len(tiny_models.FAMILIES)], ("llama", {"n_ubatch": 32})])
+@pytest.mark.parametrize("n_prompt", [40, 230])  # under the budget, where the first steps are dense, and over it
+def test_known_tokens_take_the_same_steps_in_a_batch_as_one_by_one(tiny, family, options, n_prompt):
+    tokens = random_tokens(n_prompt + 100)
+    alone, probe = load(tiny(family), sfi=SMALL, **options), Probe(load(tiny(family), sfi=SMALL, **options), id)
+    expected = run(alone, tokens, n_prompt)[1:]
+    probe.begin(tokens[:n_prompt], SMALL)
+    rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in probe.steps(tokens[n_prompt:])), strict=True)
+    assert probe.llm.sfi_stats == alone.sfi_stats
+    assert sum(fast) == alone.sfi_stats.fast_steps > 60
+    # A batch rounds differently outside our steps, which may settle a near tie in a selection the other way.
+    dense = run(load(tiny(family), sfi=SfiConfig.dense(), **options), tokens, n_prompt)[1:]
+    assert np.abs(rows - expected).mean() < 0.05 * np.abs(dense - expected).mean()
+
+
+def test_a_batch_that_cannot_take_its_steps_is_not_passed_off_as_sparse(tiny):
+    probe = Probe(load(tiny(), sfi=SMALL), id)
+    probe.begin(random_tokens(200), SMALL)
+    probe.llm._ctx.kv_cache_seq_rm(0, 10, 20)
+    with pytest.raises(RuntimeError, match="steps that were planned"):
+        next(probe.steps(random_tokens(5)))
+
+
+def test_a_batch_of_steps_that_wants_only_its_last_logits_is_dense(tiny):
+    """Gemma 4 drops the other tokens before its last layers, and takes their rows out of the mask."""
+    probe, prompt, tokens = Probe(load(tiny("gemma4"), sfi=SMALL), id), random_tokens(200), random_tokens(3)
+    probe.begin(prompt, SMALL)
+    with pytest.raises(RuntimeError, match="steps that were planned"), probe._stepper.steps(prompt, tokens):
+        probe._decode(tokens, all_logits=False)
+
+
+@pytest.mark.parametrize(("family", "options"), VARIANTS[:-2])
+def test_dense_attention_gives_stocks_logits(tiny, family, options):
+    tokens = random_tokens(300)
+    ours = run(load(tiny(family), sfi=SfiConfig.dense(), **options), tokens, 250)
+    np.testing.assert_allclose(ours, run(load(tiny(family), sfi=None, **options), tokens, 250), atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("deepseek2", {}, "MLA"),
+        ("bloom", {}, "ALiBi"),
+        ("mamba", {}, "recurrent"),
+        ("llama", {"type_k": Q5_0}, "KV cache type"),
+        ("llama", {"draft_model": LlamaPromptLookupDecoding(num_pred_tokens=2), "n_batch": 64}, "draft"),
+    ],
+)
+def test_what_is_not_covered_runs_exactly_as_stock_and_says_why_once(tiny, caplog, family, options, cause):
+    with caplog.at_level(logging.WARNING, "sfi_gguf"):
+        ours, stock = (load(tiny(family), sfi=sfi, **options) for sfi in (SMALL, None))
+        tokens = random_tokens(120)
+        np.testing.assert_array_equal(run(ours, tokens, 100), run(stock, tokens, 100))
+        replies = [llm(tokens, max_tokens=20, temperature=0)["choices"] for llm in (ours, stock)]
+    assert replies[0] == replies[1]
+    assert cause in ours.sfi_stats.reason
+    assert (ours.sfi_stats.kernel, ours.sfi_stats.fast_steps) == (None, 0)
+    assert [record.message for record in caplog.records] == [f"SFI is off: {ours.sfi_stats.reason}"]
+    stock.load_state(ours.save_state())  # it kept the caller's V layout
+
+
+def test_an_odd_head_size_runs_as_stock(tiny):
+    assert "head size" in load(tiny("llama", head_size=40), sfi=SMALL).sfi_stats.reason
+
+
+def test_embeddings_equal_stocks(tiny):
+    ours, stock = (load(tiny(), embedding=True, sfi=sfi) for sfi in (SMALL, None))
+    assert ours.embed(["the cat", "a dog"]) == stock.embed(["the cat", "a dog"])
+    assert "embedding" in ours.sfi_stats.reason
+
+
+def test_several_sequences_run_as_stock(tiny):
+    class Shared(sfi_gguf.Llama):
+        def _init_from_model(self, model, params):
+            params.n_seq_max = 2
+            return super()._init_from_model(model, params)
+
+    assert "several sequences" in load(tiny(), Shared).sfi_stats.reason
+
+
+def test_a_shifted_cache_gets_exact_attention_until_it_is_reset(tiny):
+    tokens = random_tokens(260)
+    results = []
+    for sfi in (None, SMALL):
+        llm = load(tiny(), sfi=sfi)
+        llm.eval(tokens[:200])
+        llm._ctx.kv_cache_seq_rm(0, 10, 60)
+        llm._ctx.kv_cache_seq_shift(0, 60, -1, -50)
+        llm.n_tokens = 150
+        results.append(run(llm, tokens[200:], 5))
+    np.testing.assert_allclose(*results, atol=5e-3)
+    assert llm.sfi_stats.fast_steps == 0
+    assert "shifted" in llm.sfi_stats.reason
+
+    llm.reset()
+    llm.eval(tokens[:200])
+    assert [step(llm, token) for token in tokens[:2]] == ["slow", "fast"]
+    assert llm.sfi_stats.reason is None

@@ -1,0 +1,95 @@
+"""The converter, on a checkpoint of one layer and on the real 135M model."""
+
+import hashlib
+import math
+
+import gguf
+import numpy as np
+import pytest
+from model_files import TOKENIZER, write_checkpoint
+
+from sfi_gguf.errors import ModelError
+from sfi_gguf.models import check_model
+from sfi_gguf.models.convert import checkpoint
+from sfi_gguf.models.convert.write import convert
+
+
+def converted(folder):
+    path = convert(folder, folder / "out" / "m.gguf", "u/m")
+    check_model(path)
+    reader = gguf.GGUFReader(path)
+    keys = {key: field.contents() for key, field in reader.fields.items()}
+    return keys, {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+
+
+@pytest.mark.parametrize(("dtype", "n_shards"), [("BF16", 1), ("F16", 3), ("F32", 2)])
+def test_weights_and_keys(tmp_path, dtype, n_shards):
+    weights = write_checkpoint(tmp_path, dtype=dtype, n_shards=n_shards)
+    keys, tensors = converted(tmp_path)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    assert len(tensors) == len(weights)
+    for name, values in weights.items():
+        if "q_proj" in name or "k_proj" in name:
+            values = values[[head + i for head in range(0, len(values), 8) for i in (0, 4, 1, 5, 2, 6, 3, 7)]]
+        np.testing.assert_array_equal(tensors[names.get_name(name, [".weight"])], values)
+    assert keys["tokenizer.ggml.tokens"] == ["a", "b", "ab", "</s>", "<think>", "[PAD5]"]
+    assert keys["tokenizer.ggml.token_type"] == [1, 1, 1, 3, 4, 5]
+    assert keys["tokenizer.ggml.merges"] == ["a b"]
+    assert (keys["tokenizer.ggml.pre"], keys["tokenizer.ggml.eos_token_id"]) == ("gpt-2", 3)
+    assert (keys["llama.attention.head_count_kv"], keys["tokenizer.chat_template"]) == (2, "T")
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_llama3_rope(tmp_path, key):
+    rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    write_checkpoint(tmp_path, **{key: rope | {"original_max_position_embeddings": 40 * math.pi}})
+    # The four frequencies turn 20, 2, 0.2 and 0.02 times in the original context.
+    np.testing.assert_allclose(converted(tmp_path)[1]["rope_freqs.weight"], [1, 2.4, 8, 8], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"architectures": ["Qwen3ForCausalLM"]}, "architecture is Qwen3ForCausalLM"),
+        ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling is yarn"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"num_hidden_layers": 2}, "lacks model.layers.1"),
+        ({"num_hidden_layers": 0}, "unknown tensor model.layers.0"),
+        ({"num_key_value_heads": 4}, r"has the shape \(16, 32\)"),
+        ({"hidden_size": None}, "malformed"),
+        ({"tokenizer": TOKENIZER | {"pre_tokenizer": {"type": "Whitespace"}}}, "pre-tokenizer"),
+        ({"tokenizer": TOKENIZER | {"normalizer": {"type": "Lowercase"}}}, "pre-tokenizer"),
+        ({"tokenizer": TOKENIZER | {"model": {"type": "Unigram"}}}, "not byte-level BPE"),
+    ],
+)
+def test_refusals(tmp_path, change, cause):
+    write_checkpoint(tmp_path, **change)
+    with pytest.raises(ModelError, match=cause):
+        converted(tmp_path)
+
+
+def test_weights_cut_short(tmp_path):
+    write_checkpoint(tmp_path)
+    file = tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(ModelError, match="cut short"):
+        converted(tmp_path)
+
+
+def test_an_interrupted_conversion_leaves_nothing(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    write_checkpoint(tmp_path)
+    monkeypatch.setattr(checkpoint.Tensor, "chunks", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        converted(tmp_path)
+    assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_real_model_equals_upstreams_conversion(smol):
+    digest = hashlib.sha256()
+    for tensor in sorted(gguf.GGUFReader(smol).tensors, key=lambda tensor: tensor.name):
+        digest.update(tensor.name.encode() + tensor.data.tobytes())
+    # The same digest over the output of llama.cpp's `convert_hf_to_gguf.py --outtype q8_0`.
+    assert digest.hexdigest() == "da147c6d86be36fe2109743f76a74101425edd35cfbbb7808d4cb60fcb4dc769"

@@ -1,0 +1,165 @@
+"""Hugging Face names, against a hub that is a folder."""
+
+import errno
+import shutil
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants, errors
+from model_files import write_checkpoint, write_model
+
+from sfi_gguf.errors import ModelError
+from sfi_gguf.models import find_local, resolve
+from sfi_gguf.models.names import HubName, choose, models_among, parse_name
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = SimpleNamespace(folder=tmp_path / "remote", requests=[], error=None)
+    hub.folder.mkdir()
+
+    def list_repo_files(repo):
+        hub.requests.append("list")
+        if hub.error:
+            raise hub.error
+        return [path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.*")]
+
+    def hf_hub_download(repo, file, tqdm_class):
+        hub.requests.append(file)
+        target = tmp_path / "hub" / "models--u--r" / "snapshots" / "abc" / file
+        target.parent.mkdir(parents=True, exist_ok=True)
+        size = (hub.folder / file).stat().st_size
+        with tqdm_class(total=size, initial=0, unit="B", desc=file) as bar:
+            bar.update(size // 2)
+            bar.update(size - size // 2)
+        warnings.warn("this machine has no symbolic links", stacklevel=1)
+        return str(shutil.copy(hub.folder / file, target))
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_repo_files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(Path, "home", lambda: tmp_path)
+    monkeypatch.setenv("SFI_GGUF_CACHE", str(tmp_path / "ours"))
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Qwen/Qwen3-4B-GGUF:Q4_K_M", HubName("Qwen/Qwen3-4B-GGUF", "Q4_K_M")),
+        ("hf.co/u/r-1.7B:latest", HubName("u/r-1.7B", None)),
+        ("https://huggingface.co/u/r/", HubName("u/r", None)),
+        ("hf.co/u/r.gguf", HubName("u/r.gguf", None)),
+        *[(path, None) for path in ("u/r.gguf", "./r", "../r", "/u/r", "a/b/c", "C:/r", "C:\\u\\r")],
+    ],
+)
+def test_names(text, expected):
+    assert parse_name(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("quant", "expected"),
+    [
+        (None, "m.q4_k_m.gguf"),
+        ("f16", "m-F16.gguf"),
+        ("Q6_K", "m-Q6_K.gguf"),
+        ("Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("m-BF16.gguf", "m-BF16.gguf"),
+        ("Q8_0", None),
+        ("Q4_K", None),
+    ],
+)
+def test_choice_of_file(quant, expected):
+    files = ["mmproj-Q8_0.gguf", "m-BF16.gguf", "m-F16.gguf", "m-Q6_K_L.gguf", "m-Q6_K.gguf", "m-UD-Q4_K_XL.gguf"]
+    assert choose(models_among([*files, "m.q4_k_m.gguf", "README.md"]), quant) == expected
+
+
+def test_downloads_one_model_once(hub):
+    for name in ("m-Q8_0.gguf", "m-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf"):
+        write_model(hub.folder / name)
+    assert find_local("u/r") is None
+    path = resolve("u/r")
+    assert resolve("hf.co/u/r:q4_k_m") == resolve("u/r") == find_local("u/r") == path
+    assert hub.requests == ["list", "m-Q4_K_M.gguf"]
+    assert resolve("u/r:Q8_0").name == "m-Q8_0.gguf"
+    with pytest.raises(ModelError, match="no Q2_K; choose one of Q4_K_M, Q8_0"):
+        resolve("u/r:Q2_K")
+
+
+def test_finishes_a_split_download(hub):
+    write_model(hub.folder / "Q4_K_M" / "m.gguf", split=1)
+    first = resolve("u/r")
+    assert first.name == "m-00001-of-00002.gguf"
+    first.with_name("m-00002-of-00002.gguf").unlink()
+    assert find_local("u/r") is None
+    assert resolve("u/r") == first
+
+
+def test_converts_once(hub, tmp_path):
+    write_checkpoint(hub.folder, n_shards=2)
+    with pytest.raises(ModelError, match="converts only to Q8_0"):
+        resolve("u/r:Q4_K_M")
+    path = resolve("u/r")
+    assert path == tmp_path / "ours" / "converted-v1" / "u" / "r-Q8_0.gguf"
+    hub.requests.clear()
+    path.unlink()
+    assert resolve("u/r") == path
+    shutil.rmtree(tmp_path / "hub")
+    assert resolve("u/r:Q8_0") == path
+    assert hub.requests == []
+
+
+def test_refuses_before_downloading_weights(hub):
+    with pytest.raises(ModelError, match="no GGUF or safetensors"):
+        resolve("u/r")
+    write_checkpoint(hub.folder, architectures=["BertModel"])
+    with pytest.raises(ModelError, match="architecture is BertModel"):
+        resolve("u/r")
+    assert "model.safetensors" not in hub.requests
+
+
+def http_error(kind, status):
+    error = kind.__new__(kind)  # the constructor differs between versions of huggingface_hub
+    error.response = SimpleNamespace(status_code=status)
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (http_error(errors.GatedRepoError, 403), "is gated"),
+        (http_error(errors.RepositoryNotFoundError, 401), "neither a file nor a Hugging Face repository"),
+        (http_error(errors.HfHubHTTPError, 403), "refused access"),
+        (http_error(errors.HfHubHTTPError, 503), "HTTP 503"),
+        (ConnectionError("no route\nmore"), r"cannot be reached \(no route\)"),
+        (OSError(errno.ENOSPC, "No space left"), "No space left; set HF_HOME"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_failures_name_the_cause(hub, error, cause):
+    hub.error = error
+    with pytest.raises(ModelError, match=cause):
+        resolve("u/r")
+
+
+def test_offline_mode(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.error = errors.OfflineModeIsEnabled()
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE is set"):
+        resolve("u/r")
+
+
+def test_progress_goes_to_the_callback_and_nothing_is_printed(hub, capfd, recwarn):
+    write_checkpoint(hub.folder)
+    heard = []
+    resolve("u/r", lambda done, total: heard.append((done, total)))
+    size = (hub.folder / "model.safetensors").stat().st_size
+    assert heard[:2] == [(size // 2, size), (size, size)]
+    converting = heard[2:]
+    assert converting == sorted(converting)
+    assert converting[0][0] < converting[-1][0] == converting[-1][1]
+    assert (*capfd.readouterr(), recwarn.list) == ("", "", [])
