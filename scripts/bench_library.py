@@ -14,11 +14,13 @@ from pathlib import Path
 
 from sfi_gguf import Conversation, Model, SfiConfig
 from sfi_gguf.cli.options import MODEL_HELP, positive_int
+from sfi_gguf.engine.config import ContextConfig
+from sfi_gguf.engine.host import default_threads
 from sfi_gguf.engine.weights import Weights
-from sfi_gguf.kv.footprint import default_threads
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.bench import shapes, timing
 from sfi_gguf.models import resolve
+from sfi_gguf.policy import Kind
 
 # Python's work for a token does not depend on the layers, so a thin model reaches 30,000 tokens quickly.
 THIN = shapes.Shape(architecture="llama", layers=1, width=64, feed_forward=64, heads=1, kv_heads=1, vocabulary=32_000)
@@ -74,13 +76,13 @@ def python_share(prose: str, n_tokens: int) -> None:
                 engine=engine,
                 text=text,
                 depth=4096,
-                threads=1,
+                config=ContextConfig(sfi=engine.sfi, n_threads=1),
                 steps=n_tokens,
                 seconds=0,
                 batches=(),
                 state_file=None,
             )
-            python = [step.seconds - step.native_seconds for step in timing.run(job).steps if step.kind == "fast"]
+            python = [step.seconds - step.native_seconds for step in timing.run(job).steps if step.kind == Kind.FAST]
             early, late = (1e3 * statistics.mean(part) for part in (python[10:1000], python[-1000:]))
             print(f"{name}: Python takes {early:.3f} ms of a fast step at first, {late:.3f} after {n_tokens:,} tokens")
 

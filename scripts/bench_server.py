@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from sfi_gguf.chat.events import Result, Text
 from sfi_gguf.chat.model import Model
 from sfi_gguf.cli.options import MODEL_HELP, positive_int, thread_count
-from sfi_gguf.kv.footprint import default_threads
+from sfi_gguf.engine.host import default_threads
 from sfi_gguf.measure import corpus, table
 from sfi_gguf.measure.bench import machine, shapes
 from sfi_gguf.server import Server, Settings, listen

@@ -29,12 +29,32 @@ def upstream():
     return source
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"smol", "granite"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.network)
+
+
+def fetch(name):
+    """Only a failed download skips: a model that is here and does not convert is a failure."""
+    from sfi_gguf.models import hub, resolve
+
+    try:
+        return resolve(name)
+    except hub.Unavailable as error:
+        pytest.skip(f"{name} cannot be fetched: {error}")
+
+
 @pytest.fixture(scope="session")
 def smol():
     """A real model: SmolLM2-135M-Instruct in Q8_0."""
-    from sfi_gguf.models import resolve
+    return fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
 
-    return resolve("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+@pytest.fixture(scope="session")
+def granite():
+    """A real model with a context of 32k, which calls tools."""
+    return fetch("ibm-granite/granite-4.0-350m")
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,13 @@ struct sfi_status {
     int32_t scattered;    // rows are not in position order, so every step is dense
 };
 
+// Bytes in host memory, then on GPUs.
+struct sfi_footprint {
+    int64_t weights[2];
+    int64_t context[2]; // the caches, the compute buffers and SFI's state
+    int64_t checkpoint; // the part of the caches that cannot be rewound: windows and recurrent states
+};
+
 // llama_init_from_model, with room for `max_selected` rows a KV head. If SFI does not cover the model or the
 // settings, the context is a stock one with the caller's settings, and `*reason` is a static string that says why.
 SFI_API struct llama_context * sfi_init_from_model(struct llama_model *                model,
@@ -67,6 +74,12 @@ SFI_API const char * sfi_get_gpu(int32_t index, int64_t * free_bytes);
 // would wait for the interpreter lock at every node.
 SFI_API void sfi_set_cancel_flag(struct llama_context * ctx, int32_t * flag);
 
+// What a context takes, or would take if its model was loaded with `no_alloc`.
+SFI_API void sfi_get_footprint(struct llama_context * ctx, struct sfi_footprint * footprint);
+
+// For benchmarks: fill an empty cache with `n_rows` random rows, as if a prompt had been read. False if it cannot.
+SFI_API int32_t sfi_fill_cache(struct llama_context * ctx, int32_t n_rows);
+
 // These take a context that SFI accepted.
 
 // Where the op runs: "cuda", the CPU's instruction set, or both, as in "cuda+avx2". It lasts as long as the context.
@@ -81,9 +94,6 @@ SFI_API void sfi_get_status(struct llama_context * ctx, struct sfi_status * stat
 
 // For tests: copy a KV head's selected rows, in slot order, and return their number. -1 if the layer has no selection.
 SFI_API int32_t sfi_get_selected(struct llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows);
-
-// For benchmarks: fill an empty cache with `n_rows` random rows, as if a prompt had been read. False if it cannot.
-SFI_API int32_t sfi_fill_cache(struct llama_context * ctx, int32_t n_rows);
 
 #ifdef __cplusplus
 }

@@ -4,6 +4,7 @@
 #include "device.h"
 #include "llama-context.h"
 #include "llama-kv-cache.h"
+#include "llama-model.h"
 #include "pages.h"
 #include "sfi.h"
 
@@ -39,9 +40,12 @@ const char * attach(llama_context & ctx, int max_selected) {
     if (!cache) {
         return "the model has a sparse attention or a cache of its own";
     }
-    move_to_huge_pages(*cache);
+    const bool no_alloc = ctx.get_model().no_alloc();
+    if (!no_alloc) {
+        move_to_huge_pages(*cache);
+    }
     try {
-        ctx.set_sfi(std::make_shared<sfi::Context>(*cache, max_selected));
+        ctx.set_sfi(std::make_shared<sfi::Context>(*cache, max_selected, no_alloc));
         ctx.sched_reserve();
     } catch (const std::exception &) {
         return is_on_gpu(*cache) ? sfi::kNoGpuMemory : "SFI's buffers do not fit in memory";

@@ -5,7 +5,6 @@
 #include "pages.h"
 
 #include <algorithm>
-#include <new>
 #include <utility>
 
 namespace sfi {
@@ -13,9 +12,10 @@ namespace sfi {
 // Fast steps from one stored query to the next. Three of them then spread over a usual sentence.
 constexpr int kQueryStride = 8;
 
-Context::Context(llama_kv_cache & cache, int max_selected) :
+Context::Context(llama_kv_cache & cache, int max_selected, bool no_alloc) :
     cache_(cache),
-    max_selected_(std::clamp<int>(max_selected, 0, int(cache.get_size()))) {
+    max_selected_(std::clamp<int>(max_selected, 0, int(cache.get_size()))),
+    no_alloc_(no_alloc) {
     invalidate();
 }
 
@@ -177,14 +177,13 @@ ggml_tensor * Context::layer_state(int il, const Shape & shape, const ggml_tenso
     ggml_tensor *    state = new_state(context.get(), shape);
     ggml_format_name(state, "sfi_state_l%d", il);
 
-    ggml_backend_buffer_ptr buffer(
-        ggml_backend_alloc_ctx_tensors_from_buft(context.get(), ggml_backend_buffer_get_type(k->view_src->buffer)));
-    if (!buffer) {
-        throw std::bad_alloc();
+    ggml_backend_buffer_ptr buffer = llama_memory_bufs::alloc_buf(
+        context.get(), ggml_backend_buffer_get_type(k->view_src->buffer), no_alloc_, "SFI's state");
+    if (!no_alloc_) {
+        use_huge_pages(buffer.get());
+        // The packed rows are left untouched, and so take no memory until a context outgrows the budget.
+        ggml_backend_tensor_memset(state, 0, 0, layout.index_size);
     }
-    use_huge_pages(buffer.get());
-    // The packed rows are left untouched, and so take no memory until a context outgrows the budget.
-    ggml_backend_tensor_memset(state, 0, 0, layout.index_size);
 
     const auto scratch = int64_t(selector_scratch_bytes(shape));
     status_.state_bytes += int64_t(layout.size) + std::max<int64_t>(scratch - scratch_bytes_, 0);
@@ -198,6 +197,19 @@ ggml_tensor * Context::layer_state(int il, const Shape & shape, const ggml_tenso
     on_gpu_ |= home.op != nullptr;
     layers_.emplace(il, Layer{shape, std::move(context), std::move(buffer), state});
     return state;
+}
+
+std::map<ggml_backend_buffer_type_t, size_t> Context::memory_breakdown() const {
+    std::map<ggml_backend_buffer_type_t, size_t> bytes;
+
+    bool on_host = false;
+    for (const auto & entry : layers_) {
+        const Layer & layer = entry.second;
+        bytes[ggml_backend_buffer_get_type(layer.buffer.get())] += ggml_nbytes(layer.state);
+        on_host |= ggml_backend_buft_is_host(ggml_backend_buffer_get_type(layer.buffer.get()));
+    }
+    bytes[ggml_backend_cpu_buffer_type()] += on_host ? size_t(scratch_bytes_) : 0;
+    return bytes;
 }
 
 int Context::copy_selected(int il, int kv_head, int32_t * rows) const {

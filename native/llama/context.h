@@ -17,8 +17,8 @@ namespace sfi {
 
 class Context {
   public:
-    // `cache` holds the global layers, and outlives this.
-    Context(llama_kv_cache & cache, int max_selected);
+    // `cache` holds the global layers, and outlives this. With `no_alloc` it is only there to be measured.
+    Context(llama_kv_cache & cache, int max_selected, bool no_alloc);
 
     int max_selected() const { return max_selected_; }
 
@@ -51,6 +51,9 @@ class Context {
 
     bool has_layers() const { return !layers_.empty(); }
 
+    // The layers' states, and the CPU op's scratch. A GPU's scratch is part of the graph.
+    std::map<ggml_backend_buffer_type_t, size_t> memory_breakdown() const;
+
     int copy_selected(int il, int kv_head, int32_t * rows) const;
 
   private:
@@ -70,6 +73,7 @@ class Context {
 
     llama_kv_cache & cache_;
     const int        max_selected_;
+    const bool       no_alloc_;
 
     std::map<int, Layer> layers_; // by model layer: some models share one KV between layers
 

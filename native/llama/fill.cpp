@@ -33,7 +33,17 @@ void fill_tensor(ggml_tensor * tensor, const std::vector<float> & pool, std::mt1
     }
 }
 
-void fill_cache(llama_kv_cache & cache, const llama_ubatch & ubatch) {
+// A sliding window's cache may have room for only the last of the rows.
+void fill_cache(llama_kv_cache & cache, const llama_model & model, uint32_t n_rows) {
+    const uint32_t n_kept = std::min(n_rows, cache.get_size());
+
+    llama_seq_id       sequence = 0;
+    llama_batch_allocr allocator(model.hparams.n_pos_per_embd(), false);
+    llama_ubatch       ubatch = allocator.ubatch_reserve(n_kept, 1);
+    std::iota(ubatch.pos, ubatch.pos + n_kept, llama_pos(n_rows - n_kept));
+    std::fill_n(ubatch.n_seq_id, n_kept, 1);
+    std::fill_n(ubatch.seq_id, n_kept, &sequence);
+
     llama_kv_cache::slot_info slots{0, 0, {0}, {std::vector<uint32_t>(ubatch.n_tokens)}};
     std::iota(slots.idxs[0].begin(), slots.idxs[0].end(), 0);
     cache.apply_ubatch(slots, ubatch);
@@ -55,24 +65,14 @@ int32_t sfi_fill_cache(llama_context * ctx, int32_t n_rows) {
     const llama_model & model  = ctx->get_model();
     const sfi::Caches   caches = sfi::find_caches(ctx->get_memory());
 
-    const auto has_room = [&](const llama_kv_cache * cache) {
-        return cache->get_cells(0).get_used() == 0 && uint32_t(n_rows) <= cache->get_size();
-    };
     if (n_rows <= 0 || !caches.global || llama_model_is_hybrid(&model) || model.hparams.is_mla() ||
-        !has_room(caches.global) || (caches.windowed && !has_room(caches.windowed))) {
+        caches.global->get_cells(0).get_used() > 0 || uint32_t(n_rows) > caches.global->get_size()) {
         return false;
     }
-
-    llama_seq_id       sequence = 0;
-    llama_batch_allocr allocator(model.hparams.n_pos_per_embd(), false);
-    llama_ubatch       ubatch = allocator.ubatch_reserve(uint32_t(n_rows), 1);
-    std::iota(ubatch.pos, ubatch.pos + n_rows, 0);
-    std::fill_n(ubatch.n_seq_id, n_rows, 1);
-    std::fill_n(ubatch.seq_id, n_rows, &sequence);
-
-    fill_cache(*caches.global, ubatch);
-    if (caches.windowed) {
-        fill_cache(*caches.windowed, ubatch);
+    for (llama_kv_cache * cache : {caches.global, caches.windowed}) {
+        if (cache) {
+            fill_cache(*cache, model, uint32_t(n_rows));
+        }
     }
     return true;
 }

@@ -18,12 +18,12 @@ from sfi_gguf.chat import storage
 from sfi_gguf.chat.document import Document, File, attach
 from sfi_gguf.chat.events import Message, Result
 from sfi_gguf.chat.messages import checked_messages
-from sfi_gguf.chat.model import Model
+from sfi_gguf.chat.model import Model, responder_of
 from sfi_gguf.chat.options import Options, checked
 from sfi_gguf.chat.reply import Channel, OnProgress, Reply
+from sfi_gguf.chat.responder import ConversationState
 from sfi_gguf.errors import InputError, ModelError, SfiError
 from sfi_gguf.kv import kv_file
-from sfi_gguf.kv.pool import Owner
 
 _log = logging.getLogger("sfi_gguf")
 _SETTLE = 5.0  # seconds to wait for a cancelled reply to end
@@ -53,15 +53,16 @@ class Conversation:
         self.options = checked(options)
         self._messages = copy.deepcopy([*([{"role": "system", "content": system}] if system else []), *messages])
         checked_messages(self._messages)
-        # The messages whose text the KV may hold: in memory, and in the owner's saved file.
+        # The messages whose text the KV may hold: in memory, and in the saved file.
         self._in_context: list[Message] = []
         self._in_file: list[Message] = []
         self._owns_model = not isinstance(model, Model)
         self.model = model if isinstance(model, Model) else Model(model)
-        self._owner = Owner()
-        self._worker, self._generator = self.model._worker, self.model._generator
+        self._state = ConversationState()
+        self._responder = responder_of(self.model)
+        self._worker = self._responder.worker
         self._channels: set[Channel] = set()
-        self._release = weakref.finalize(self, self._worker.post, partial(self._generator.pool.release, self._owner))
+        self._release = weakref.finalize(self, self._worker.post, partial(self._responder.release, self._state))
 
     @property
     def messages(self) -> list[Message]:
@@ -115,11 +116,11 @@ class Conversation:
             StateError: The messages could not be written. Failing to write the KV cache is only logged.
         """
         messages = checked_messages(self.messages)
-        storage.write(path, storage.Saved(list(self._messages), self.model.name, self._owner.today))
+        storage.write(path, storage.Saved(list(self._messages), self.model.name, self._state.today))
         beside = storage.kv_path(path)
         if kv and self._save_kv(beside, messages):
-            self._owner.saved_kv, self._in_file = beside, messages
-        elif beside != self._owner.saved_kv or not _starts_with(messages, self._in_file):
+            self._state.saved_kv, self._in_file = beside, messages
+        elif beside != self._state.saved_kv or not _starts_with(messages, self._in_file):
             with contextlib.suppress(OSError):
                 beside.unlink()  # it holds text that the conversation does not
 
@@ -139,7 +140,7 @@ class Conversation:
         if (model := model or saved.model) is None:
             raise ModelError(f"{path} names no model; give one")
         conversation = cls(model, messages=saved.messages, **options)
-        conversation._owner.saved_kv, conversation._owner.today = storage.kv_path(path), saved.date
+        conversation._state.saved_kv, conversation._state.today = storage.kv_path(path), saved.date
         conversation._in_file = checked_messages(saved.messages)
         return conversation
 
@@ -172,9 +173,9 @@ class Conversation:
             history = list(self._messages)
             old = history.pop() if again and history and history[-1].get("role") == "assistant" else None
             shown = self._in_context = checked_messages(history + sent)
-            if not (self._owner.today and (old or any(message["role"] == "assistant" for message in shown))):
-                self._owner.today = date.today()
-            result = self._generator.respond(shown, chosen, self._owner, channel)
+            if not (self._state.today and (old or any(message["role"] == "assistant" for message in shown))):
+                self._state.today = date.today()
+            result = self._responder.respond(shown, chosen, self._state, channel)
             if result.finish_reason != "cancelled" or result.text or result.reasoning or result.tool_calls:
                 replaced = bool(self._messages) and self._messages[-1] is old
                 self._messages[len(self._messages) - replaced :] = [*sent, result.message]
@@ -188,9 +189,9 @@ class Conversation:
 
     def _save_kv(self, path: Path, messages: list[Message]) -> bool:
         edited = None if _starts_with(messages, self._in_context) else messages
-        earlier = self._owner.saved_kv if _starts_with(messages, self._in_file) else None
+        earlier = self._state.saved_kv if _starts_with(messages, self._in_file) else None
         try:
-            if self._worker.call(partial(self._generator.save, self._owner, path, edited, checked(self.options))):
+            if self._worker.call(partial(self._responder.save, self._state, path, edited, checked(self.options))):
                 return True
             if earlier and earlier != path and earlier.exists():
                 kv_file.copy(earlier, path)

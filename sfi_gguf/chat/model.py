@@ -6,7 +6,8 @@ import logging
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,18 +18,18 @@ from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.chat.options import Options, check_choice, check_number, checked
 from sfi_gguf.chat.prompt.template import Template
 from sfi_gguf.chat.reply import OnProgress, Reply
-from sfi_gguf.chat.responder import Generator
-from sfi_gguf.chat.worker import Worker
-from sfi_gguf.engine import SfiStats, backend
-from sfi_gguf.engine.config import Rope, Settings
+from sfi_gguf.chat.responder import Responder
+from sfi_gguf.engine import SfiStats, backend, host
+from sfi_gguf.engine.config import KV_TYPES, ContextConfig, Rope
 from sfi_gguf.engine.unused_gpu import notice_unused_gpu
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
-from sfi_gguf.kv import footprint as sizing
 from sfi_gguf.kv.capacity import Capacity, Requested
+from sfi_gguf.kv.footprint import Footprints
 from sfi_gguf.kv.kv_file import fingerprint
 from sfi_gguf.kv.pool import Pool
 from sfi_gguf.kv.prompt_cache import DEFAULT_BYTES, PromptCache
+from sfi_gguf.kv.slots import Slots
 from sfi_gguf.kv.store import KvStore
 from sfi_gguf.models import check_model, resolve
 from sfi_gguf.policy import SfiConfig
@@ -79,21 +80,24 @@ class Model:
         on_download: OnProgress | None = None,
     ) -> None:
         rope = Rope(rope_scaling, rope_scale, yarn_orig_ctx)
-        wishes = Requested(n_ctx=n_ctx, n_gpu_layers=n_gpu_layers, type_k=type_k, type_v=type_v, sfi=sfi, rope=rope)
-        n_threads = sizing.default_threads() if n_threads is None else n_threads
-        _check(wishes)
+        requested = Requested(n_ctx=n_ctx, n_gpu_layers=n_gpu_layers, type_k=type_k, type_v=type_v, rope=rope)
+        n_threads = host.default_threads() if n_threads is None else n_threads
+        _check(requested, sfi)
         check_number("n_threads", n_threads, int, 1, 512)
         check_number("cache_bytes", cache_bytes, int, 0)
 
         self.path: Path = resolve(name, on_download).absolute()
         self.name = str(self.path) if os.path.exists(os.path.expanduser(name)) else os.fspath(name)  # noqa: PTH110, PTH111
-        budget = Capacity(check_model(self.path), wishes, sizing.ram(), sum(gpu.free for gpu in backend.gpus()))
-        self.n_ctx: int = budget.n_ctx
-        self.n_gpu_layers: int = budget.n_gpu_layers
+        header, vram = check_model(self.path), sum(gpu.free for gpu in backend.gpus())
+        config = ContextConfig(sfi=sfi, n_threads=n_threads, rope=rope)
+        with closing(Footprints(self.path, config)) as footprints:
+            capacity = Capacity(header, requested, footprints.measure, host.ram(), vram)
+        self.n_ctx: int = capacity.n_ctx
+        self.n_gpu_layers: int = capacity.n_gpu_layers
         if n_gpu_layers != 0:
             notice_unused_gpu()
-        if self.n_ctx > budget.trained:
-            _log.warning("the model was trained on %s tokens; expect poor replies beyond that", f"{budget.trained:,}")
+        if self.n_ctx > capacity.trained:
+            _log.warning("the model was trained on %s tokens; expect poor replies beyond that", f"{capacity.trained:,}")
 
         weights_hash = fingerprint(self.path)  # now, since the file may be replaced while the model is open
         with ExitStack() as undo, backend.logged():
@@ -101,19 +105,18 @@ class Model:
             undo.callback(weights.close)
             template = Template(weights, chat_template)
             undo.pop_all()
-        settings = Settings(sfi=sfi, n_threads=n_threads, on_gpu=self.n_gpu_layers > 0, rope=rope)
+        slots = Slots(weights, replace(config, on_gpu=self.n_gpu_layers > 0), capacity)
         cache = None if cache_dir is None else PromptCache(cache_dir, cache_bytes)
-        pool = Pool(weights, settings, budget, KvStore(self.name, f"{weights_hash} smallest={budget.smallest}", cache))
-        self._generator = Generator(weights, template, pool, budget)
-        self._worker = Worker(tidy=self._generator.tidy, finish=self._generator.close)
-        self._generator.between_steps = self._worker.run_errands
+        store = KvStore(self.name, weights_hash, capacity.smallest, rope, cache)
+        self._responder = Responder(weights, template, Pool(slots, store, capacity))
+        self._worker = self._responder.worker
         weakref.finalize(self, self._worker.close)  # also at exit, while the worker can still run
 
     def respond(
         self, messages: Sequence[Message], *, on_progress: OnProgress | None = None, **options: Unpack[Options]
     ) -> Reply:
         """Replies to a list of messages and keeps none. The longest start that was read before is not read again."""
-        write = partial(self._generator.respond, checked_messages(messages), checked(options), None)
+        write = partial(self._responder.respond, checked_messages(messages), checked(options), None)
         return Reply(self._worker.stream(write), on_progress, self)
 
     def complete(
@@ -122,12 +125,12 @@ class Model:
         """Continues a text or a list of tokens, with no template."""
         if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
             raise InputError(f"the prompt must be a string or a list of tokens, not {prompt!r:.60}")
-        write = partial(self._generator.complete, prompt if isinstance(prompt, str) else list(prompt), checked(options))
+        write = partial(self._responder.complete, prompt if isinstance(prompt, str) else list(prompt), checked(options))
         return Reply(self._worker.stream(write), on_progress, self)
 
     def sfi_status(self) -> SfiStats:
         """The `kernel` that replies will use, and the `reason` if SFI does not cover this model. The counts are 0."""
-        return self._worker.call(self._generator.pool.probe)
+        return self._worker.call(self._responder.pool.slots.probe)
 
     def close(self) -> None:
         """Cancels all replies, and frees the model."""
@@ -143,21 +146,26 @@ class Model:
         return f"Model({self.name!r}, n_ctx={self.n_ctx})"
 
 
-def _check(wishes: Requested) -> None:
-    if not isinstance(wishes.sfi, SfiConfig | None):
-        raise InputError(f"sfi must be an SfiConfig or None, not {wishes.sfi!r}")
+def responder_of(model: Model) -> Responder:
+    """For `Conversation`. It is no attribute of `Model`, whose attributes are public."""
+    return model._responder  # noqa: SLF001
+
+
+def _check(requested: Requested, sfi: object) -> None:
+    if not isinstance(sfi, SfiConfig | None):
+        raise InputError(f"sfi must be an SfiConfig or None, not {sfi!r}")
     for name, value, kind, low, high in (
-        ("n_ctx", wishes.n_ctx, int, 2, _INT32),
-        ("n_gpu_layers", wishes.n_gpu_layers, int, -_INT32, _INT32),
-        ("rope_scale", wishes.rope.scale, float, 0.01, 1024),
-        ("yarn_orig_ctx", wishes.rope.yarn_orig_ctx, int, 0, _INT32),
+        ("n_ctx", requested.n_ctx, int, 2, _INT32),
+        ("n_gpu_layers", requested.n_gpu_layers, int, -_INT32, _INT32),
+        ("rope_scale", requested.rope.scale, float, 0.01, 1024),
+        ("yarn_orig_ctx", requested.rope.yarn_orig_ctx, int, 0, _INT32),
     ):
         if value is not None:
             check_number(name, value, kind, low, high)
     for name, choice, choices in (
-        ("type_k", wishes.type_k, tuple(sizing.KV_TYPES)),
-        ("type_v", wishes.type_v, tuple(sizing.KV_TYPES)),
-        ("rope_scaling", wishes.rope.scaling, ("none", "linear", "yarn")),
+        ("type_k", requested.type_k, tuple(KV_TYPES)),
+        ("type_v", requested.type_v, tuple(KV_TYPES)),
+        ("rope_scaling", requested.rope.scaling, ("none", "linear", "yarn")),
     ):
         if choice is not None:
             check_choice(name, choice, choices)

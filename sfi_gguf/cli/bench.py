@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib: pip install matplotlib")
 
-    from sfi_gguf.kv.footprint import default_threads
+    from sfi_gguf.engine.host import default_threads
     from sfi_gguf.measure import corpus
     from sfi_gguf.measure.bench import report as bench_report
     from sfi_gguf.measure.bench import run as bench
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     from sfi_gguf.models import resolve
 
     text = corpus.prose_from(args.text)
-    settings = bench.Settings(
+    benchmark = bench.Benchmark(
         depths=args.depth,
         kv_types=args.kv,
         batches=tuple(filter(None, args.batch)),
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
         else:
             model = resolve(args.model)
         with progress_bar() as progress:
-            report = bench.run(model, text, settings, Path(folder), progress)
+            report = bench.run(model, text, benchmark, Path(folder), progress)
 
     print(json.dumps(report, indent=1) if args.json else printable(bench_report.render(report)))
     if args.plot:

@@ -46,14 +46,14 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sfi_gguf.kv.footprint import default_threads
+    from sfi_gguf.engine.host import default_threads
     from sfi_gguf.measure import corpus
     from sfi_gguf.measure.eval import run as fidelity
     from sfi_gguf.measure.eval import scorecard
     from sfi_gguf.models import resolve
 
     prose = corpus.prose_from(args.text)
-    settings = fidelity.Settings(
+    evaluation = fidelity.Evaluation(
         depth=args.depth,
         seed=args.seed,
         policies=args.policies,
@@ -67,6 +67,6 @@ def run(args: argparse.Namespace) -> int:
     )
     model = resolve(args.model)
     with progress_bar() as progress:
-        report = fidelity.run(model, prose, settings, progress)
+        report = fidelity.run(model, prose, evaluation, progress)
     print(json.dumps(report, indent=1) if args.json else printable(scorecard.render(report)))
     return 0 if report["complete"] else 130

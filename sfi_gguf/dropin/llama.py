@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import inspect
 import logging
+import operator
 import os
 from collections.abc import Generator, Sequence
 from functools import partial
 from typing import Any
 
 from sfi_gguf._llama_cpp import llama as upstream
-from sfi_gguf.dropin.state import restore, take
-from sfi_gguf.engine import cpu, native
+from sfi_gguf.dropin.state import FORMAT_VERSION, check_state
+from sfi_gguf.engine import cpu
+from sfi_gguf.engine.context import Context, DecodeError
 from sfi_gguf.engine.stats import SfiStats
-from sfi_gguf.engine.stepper import Stepper
 from sfi_gguf.engine.unused_gpu import notice_unused_gpu
-from sfi_gguf.policy import SfiConfig, Vocabulary
+from sfi_gguf.errors import ModelError, StateError
+from sfi_gguf.policy import SfiConfig
 
 _log = logging.getLogger("sfi_gguf")
 _DEFAULT = SfiConfig()
@@ -38,13 +40,8 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         if unknown := sorted(kwargs.keys() - inspect.signature(upstream.Llama.__init__).parameters.keys()):
             _log.warning("Llama ignores these arguments: %s", ", ".join(unknown))  # old apps pass some, and must run
         self._sfi = sfi
-        self._stepper: Stepper | None = None
         self._prompt_is_next = False
-        self._off_reason: str | None = None
-        if sfi is None:
-            self._off_reason = "sfi=None asks for upstream's attention"
-        elif kwargs.get("draft_model") is not None:
-            self._off_reason = "a draft model decodes in batches"
+        self._drafts = sfi is not None and kwargs.get("draft_model") is not None
         with upstream.suppress_stdout_stderr(disable=kwargs.get("verbose", True)):
             cpu.variant()  # llama.cpp would abort without one
         super().__init__(os.fspath(model_path), **kwargs)
@@ -52,43 +49,44 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         if kwargs.get("n_gpu_layers") != 0 and not kwargs.get("vocab_only"):
             notice_unused_gpu()
         # Nobody who loads a vocabulary or embeds expects fast steps.
-        if sfi is not None and self._off_reason is not None:
+        if sfi is not None and self._context.off_reason is not None:
             expected = kwargs.get("vocab_only") or kwargs.get("embedding")
-            _log.log(logging.INFO if expected else logging.WARNING, "SFI is off: %s", self._off_reason)
+            _log.log(logging.INFO if expected else logging.WARNING, "SFI is off: %s", self._context.off_reason)
 
-    def _init_from_model(self, model: int, params: Any) -> Any:
-        if self._sfi is None or self._off_reason is not None:
-            return upstream.llama_cpp.llama_init_from_model(model, params)
-
-        ctx, self._off_reason = native.make_context(model, params, self._sfi)
-        if self._off_reason is None:
-            self._stepper = Stepper(ctx, self._sfi, Vocabulary(partial(self._model.token_to_piece, special=True)))
-        return ctx
+    def _init_from_model(self, model: int, params: Any) -> int | None:
+        """Upstream's hook. It owns the context from here on, and frees it."""
+        piece = partial(self._model.token_to_piece, special=True)
+        try:
+            self._context = Context(model, params, None if self._drafts else self._sfi, piece, quiet=False)
+        except ModelError:
+            return None  # upstream raises its own error
+        if self._drafts:
+            self._context.off_reason = "a draft model decodes in batches"
+        return self._context.ctx
 
     @property
     def sfi_stats(self) -> SfiStats:
         """The steps taken so far, the kernel in use, and the reason if SFI is off."""
-        return self._stepper.stats() if self._stepper else SfiStats(reason=self._off_reason)
+        return self._context.stats
 
     def eval(self, tokens: Sequence[int]) -> None:
         """Evaluate tokens. Several are a prompt, and are read densely. One alone is a step of a reply."""
-        is_prompt, self._prompt_is_next = self._prompt_is_next, False
         self._check_open()
-        if self._ctx.memory and not self._ctx.kv_cache_seq_rm(0, self.n_tokens, -1):
-            # `n_tokens` was lowered, and a recurrent state cannot be rewound.
-            tokens, is_prompt, self.n_tokens = [*self._input_ids.tolist(), *tokens], True, 0
-            self._ctx.kv_cache_clear()
-        if self._stepper is None:
-            super().eval(tokens)
-        elif len(tokens) == 1 and not is_prompt and 0 <= tokens[0] < self._n_vocab:
-            with self._stepper.step(self._input_ids, int(tokens[0])):
-                super().eval(tokens)
-        else:
-            self._stepper.restart()
+        is_step = len(tokens) == 1 and not self._prompt_is_next and 0 <= tokens[0] < self._n_vocab
+        self._prompt_is_next, context = False, self._context
+        if not context.follow(self._input_ids, edited=not is_step):
+            tokens, is_step, self.n_tokens = [*self._input_ids.tolist(), *tokens], False, 0
+        for start in range(0, len(tokens), self.n_batch):
+            batch = [operator.index(token) for token in tokens[start : start + self.n_batch]]
             try:
-                super().eval(tokens)
-            finally:
-                self._stepper.refresh()
+                context.step(batch) if is_step else context.decode(batch, all_logits=self._logits_all)
+            except DecodeError as error:
+                raise RuntimeError(f"llama_decode returned {error.status}") from None
+            self.input_ids[self.n_tokens : self.n_tokens + len(batch)] = batch
+            for i in range(len(batch) if self._logits_all else 0):
+                self.scores[self.n_tokens + i] = context.logits(i)
+            self.n_tokens += len(batch)
+            self._requires_eval = False
 
     def generate(self, tokens: Sequence[int], *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:
         """Generate tokens after a prompt, as `llama_cpp.Llama.generate` does."""
@@ -102,7 +100,13 @@ class Llama(upstream.Llama):  # type: ignore[misc]
     def save_state(self) -> Any:
         """Copy the tokens and the KV cache. The selection is not saved: the next step makes a new one."""
         self._check_open()
-        return take(self)
+        if not (data := self._context.to_bytes()):
+            raise StateError("llama.cpp could not copy the KV cache")
+        state = upstream.LlamaState(
+            self.input_ids.copy(), self._scores.copy(), self.n_tokens, data, len(data), self._seed
+        )
+        state.sfi_format_version = FORMAT_VERSION
+        return state
 
     def load_state(self, state: Any) -> None:
         """Restore what `save_state` returned.
@@ -111,9 +115,19 @@ class Llama(upstream.Llama):  # type: ignore[misc]
             StateError: It does not fit. The model stays usable, though its context may now be empty.
         """
         self._check_open()
-        if self._stepper:
-            self._stepper.restart()
-        restore(self, state)
+        check_state(state, self.n_ctx(), self._n_vocab)
+        tokens = [int(token) for token in state.input_ids[: state.n_tokens]]
+        if not self._context.from_bytes(bytes(state.llama_state), state.llama_state_size, tokens):
+            self.reset()
+            raise StateError(
+                "the saved KV cache is damaged, or is from another model, KV type or V layout (stock's without "
+                "flash_attn=True); the context is now empty, so evaluate the prompt again"
+            )
+        n_scores = min(len(state.scores), len(self.scores))
+        self.scores[:n_scores] = state.scores[:n_scores]
+        self.input_ids[: len(tokens)] = tokens
+        self.n_tokens, self._requires_eval = len(tokens), True
+        self.set_seed(state.seed)
 
     def close(self) -> None:
         """Free the model."""

@@ -44,11 +44,14 @@ def gpus() -> list[Gpu]:
 
 
 @contextmanager
-def logged() -> Iterator[list[str]]:
-    """Sends what llama.cpp says on this thread to `logging` instead of stderr, and yields a list of its errors."""
+def logged(*, quiet: bool = True) -> Iterator[list[str]]:
+    """Sends what llama.cpp says on this thread to `logging` instead of stderr, and yields a list of its errors.
+
+    Unless `quiet`, it changes nothing.
+    """
     outer = getattr(_thread, "errors", None)
     errors: list[str] = []
-    _thread.errors = errors
+    _thread.errors = errors if quiet else outer
     try:
         yield errors
     finally:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.policy import SfiConfig
 
+KV_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0, "q4_0": llama_cpp.GGML_TYPE_Q4_0}
+
 
 class KvTypes(NamedTuple):
     k: str = "f16"
@@ -23,30 +25,27 @@ class Rope(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ContextConfig:
+    """The defaults are a chat's. A measurement changes the last three only for stock, or to score several tokens."""
+
     sfi: SfiConfig | None
     n_threads: int
-    on_gpu: bool
-    rope: Rope
+    on_gpu: bool = False
+    rope: Rope = Rope()  # noqa: RUF009
+    n_batch: int | None = None
+    flash_attn: bool = False  # upstream's attention is fastest on a CPU without it; SFI turns it on for itself
+    n_outputs: int = 1
 
-    @property
-    def n_batch(self) -> int:
-        """A CPU gains little from more, and a cancelled batch is lost."""
-        return 512 if self.on_gpu else 128
-
-    def wants_flash_attention(self, kv_types: KvTypes) -> bool:
-        """Upstream's attention is fastest on a CPU without it. SFI turns it on for itself."""
-        return self.on_gpu or kv_types != KvTypes()
-
-    def context_params(self, kv_types: KvTypes, size: int) -> Any:
+    def params(self, size: int, kv_types: KvTypes) -> Any:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = size
-        params.n_batch = params.n_ubatch = self.n_batch
-        params.n_outputs_max = 1
+        # A CPU gains little from a larger batch, and a cancelled one is lost.
+        params.n_batch = params.n_ubatch = self.n_batch or (512 if self.on_gpu else 128)
+        params.n_outputs_max = self.n_outputs
         params.n_threads = params.n_threads_batch = self.n_threads
         params.swa_full = False
-        params.type_k, params.type_v = (getattr(llama_cpp, f"GGML_TYPE_{name.upper()}") for name in kv_types)
-        if not self.wants_flash_attention(kv_types):
+        params.type_k, params.type_v = KV_TYPES[kv_types.k], KV_TYPES[kv_types.v]
+        if not (self.flash_attn or self.on_gpu or kv_types != KvTypes()):
             params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         if self.rope.scaling:
             params.rope_scaling_type = getattr(llama_cpp, f"LLAMA_ROPE_SCALING_TYPE_{self.rope.scaling.upper()}")

@@ -1,63 +1,84 @@
-"""One KV cache and the tokens in it: reading, stepping, rewinding and growing."""
+"""The one driver: a KV cache and the tokens in it. Whatever decodes, rewinds, saves or loads does it here."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+import io
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.engine import backend, native
 from sfi_gguf.engine.checkpoints import Checkpoints, get_state, set_state
-from sfi_gguf.engine.config import KvTypes, Settings
+from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.engine.stepper import Stepper
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import ModelError
-from sfi_gguf.policy import Vocabulary
+from sfi_gguf.policy import Kind, SfiConfig, Vocabulary
+
+Cancel = ctypes.c_int32  # a flag that any thread may set
+Logits = npt.NDArray[np.float32]
 
 _ABORTED = 2  # from llama_decode
 # Where checkpoints go, in tokens before a prompt's end: before a short question, and before the reply's header.
 _QUESTION, _HEADER = 64, 8
 
 
-class Context:
-    """Not thread-safe, but any thread may set the `cancel` flag that a call was given."""
+class DecodeError(ModelError):
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status  # llama_decode's
 
-    def __init__(self, weights: Weights, settings: Settings, kv_types: KvTypes, size: int) -> None:
+
+class Context:
+    """Not thread-safe. `params` is a llama_context_params. Unless `quiet`, llama.cpp logs as it does for stock."""
+
+    def __init__(
+        self, model: int, params: Any, sfi: SfiConfig | None, piece: Callable[[int], bytes], *, quiet: bool = True
+    ) -> None:
         self.ctx: int = 0
-        self.kv_types = kv_types
+        self.sfi = sfi
         self.tokens: list[int] = []
         self.checkpoints = Checkpoints()
-        self._weights = weights
-        self._settings = settings
-        self._vocabulary = Vocabulary(weights.piece)
-        model = weights.model
+        self.native_seconds = 0.0  # inside llama_decode
+        self._model = model
+        self._quiet = quiet
+        self._vocabulary = Vocabulary(piece)
         self._recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
         self._window: int = llama_cpp.llama_model_n_swa(model)
-        self._dense = False
         self._earlier_stats = SfiStats()  # from before it was last resized
-        self._stepper: Stepper | None = None
-        self._allocate(size)
+        self._allocate(params)
+
+    @classmethod
+    def open(cls, weights: Weights, config: ContextConfig, size: int, kv_types: KvTypes) -> Context:
+        return cls(weights.model, config.params(size, kv_types), config.sfi, weights.piece)
 
     @property
     def stats(self) -> SfiStats:
         return (self._stepper.stats() if self._stepper else SfiStats(reason=self.off_reason)) + self._earlier_stats
 
     @property
-    def layout(self) -> str:
-        """What its saved state depends on, beside the weights."""
-        flash = self._stepper is not None or self._settings.wants_flash_attention(self.kv_types)
-        return f"{llama_cpp.LLAMA_STATE_SEQ_VERSION} {self.kv_types} {self._settings.rope} flash={flash}"
+    def status(self) -> native.Status:
+        return self._stepper.status if self._stepper else native.Status()
 
-    def use_dense(self, dense: bool) -> None:
-        self._dense = dense
-        if self._stepper and (config := self._settings.sfi):
-            self._stepper.configure(replace(config, sparse=False) if dense else config)
+    def footprint(self) -> native.Footprint:
+        native.get_footprint(self.ctx, footprint := native.Footprint())
+        return footprint
 
-    def read(self, prompt: Sequence[int], cancel: ctypes.c_int32, *, starts_turn: bool = True) -> Iterator[int]:
+    def configure(self, config: SfiConfig) -> None:
+        """For the steps from now on. There is room for only as many selected rows as `sfi` has."""
+        if self._stepper:
+            self._stepper.config = config
+            self._stepper.restart()
+
+    def read(self, prompt: Sequence[int], cancel: Cancel | None = None, *, starts_turn: bool = True) -> Iterator[int]:
         """Evaluates the rest of a prompt that starts with `tokens`, and yields the length after each batch.
 
         `starts_turn` is False after a tool's result: the next question may drop all reasoning since the turn began.
@@ -69,29 +90,36 @@ class Context:
             pins["turn"] = max(start, len(prompt) - _HEADER)
             if len(prompt) - _QUESTION - start > pins.get("document", 0) // 2:
                 pins["document"] = len(prompt) - _QUESTION
-        self._watch(cancel)
-        while (start := len(self.tokens)) < len(prompt) and not cancel.value:
+        while (start := len(self.tokens)) < len(prompt) and not (cancel and cancel.value):
             if forgets:
                 self.checkpoints.take(self.ctx, start)
-            end = min(start + self._settings.n_batch, next(stop for stop in stops if stop > start))
-            try:
-                done = self._decode(prompt[start:end])
-            finally:
-                if self._stepper:
-                    self._stepper.restart()
-                    self._stepper.refresh()
-            if done:
+            end = min(start + self.n_batch, next(stop for stop in stops if stop > start))
+            if self.decode(prompt[start:end], cancel):
                 yield end
             elif self._recurrent:  # its state is half updated
                 self._restore(start)
 
-    def step(self, token: int, cancel: ctypes.c_int32) -> bool:
-        """Evaluates a token of a reply. False if it was cancelled."""
-        self._watch(None if self._recurrent else cancel)
-        if self._stepper is None:
-            return self._decode([token])
-        with self._stepper.step(self.tokens, token):
-            return self._decode([token])
+    def decode(self, tokens: Sequence[int], cancel: Cancel | None = None, *, all_logits: bool = False) -> bool:
+        """One batch of a prompt, with dense attention. False if it was cancelled."""
+        done = self._decode(tokens, cancel, all_logits)
+        if self._stepper:
+            self._stepper.restart()
+        return done
+
+    def step(self, tokens: Sequence[int], cancel: Cancel | None = None) -> list[Kind]:
+        """Evaluates a reply's next tokens in one batch, each with the step that it would take alone and with logits.
+
+        Returns a kind for each that it took: those up to the first slow step, or none if it was cancelled.
+        """
+        n = self._stepper.plan(self.tokens, tokens) if self._stepper else len(tokens)
+        if not self._decode(tokens[:n], None if self._recurrent else cancel, all_logits=True):
+            return []
+        return self._stepper.record() if self._stepper else [Kind.DENSE] * n
+
+    def logits(self, index: int = -1) -> Logits:
+        """After a token of the last batch. A view, good until the next one."""
+        n_vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.ctx, index), (n_vocab,))
 
     def reach(self, n: int) -> int:
         """The most tokens, up to `n`, that a rewind can keep."""
@@ -104,77 +132,137 @@ class Context:
         else:
             self._restore(self.checkpoints.last_within(n))
 
+    def follow(self, history: npt.NDArray[np.intc], *, edited: bool) -> bool:
+        """For a caller who keeps the tokens, and may have changed the cache: drops what lies beyond `history`.
+
+        False where a recurrent state has gone past it. The context is then empty.
+        """
+        if not llama_cpp.llama_memory_seq_rm(self._memory, 0, len(history), -1):
+            self.clear()
+            return False
+        if edited or len(history) != len(self.tokens):
+            self._hold(history.tolist(), Checkpoints())
+        return True
+
     def clear(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, False)
-        self.adopt([], Checkpoints())
+        self._hold([], Checkpoints())
 
-    def adopt(self, tokens: list[int], checkpoints: Checkpoints) -> None:
-        """Takes note of what a state that was just loaded holds."""
-        self.tokens, self.checkpoints = tokens, checkpoints
-        if self._stepper:
-            self._stepper.restart()
-        if llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1 != len(tokens):
+    def fill(self, tokens: list[int]) -> bool:
+        """For benchmarks: random rows in place of those of `tokens`. False if the model's cache cannot take them."""
+        self.clear()
+        return bool(native.fill_cache(self.ctx, len(tokens))) and self._adopt(tokens, Checkpoints())
+
+    def file_size(self) -> int:
+        return int(llama_cpp.llama_state_seq_get_size(self.ctx, 0))
+
+    def save(self, path: Path) -> int:
+        """Streams the cache a layer at a time, so it is never in memory twice. Returns the bytes, or 0."""
+        no_tokens = (llama_cpp.llama_token * 1)()
+        return int(llama_cpp.llama_state_seq_save_file(self.ctx, os.fsencode(path), 0, no_tokens, 0))
+
+    def load(self, path: Path, tokens: list[int], checkpoints: Checkpoints) -> int:
+        """From a file that starts with what `save` wrote of `tokens`. Returns the bytes read, or 0 and is empty."""
+        self.clear()
+        no_tokens, count = (llama_cpp.llama_token * 1)(), ctypes.c_size_t()
+        n_bytes = llama_cpp.llama_state_seq_load_file(self.ctx, os.fsencode(path), 0, no_tokens, 0, ctypes.byref(count))
+        return int(n_bytes) if self._adopt(tokens if n_bytes else [], checkpoints) else 0
+
+    def to_bytes(self) -> bytes:
+        """The whole context, as in a `LlamaState`. Empty if that fails."""
+        size = llama_cpp.llama_state_get_size(self.ctx)
+        data = io.BytesIO(bytes(size))  # hands its bytes over without copying them
+        done = llama_cpp.llama_state_get_data(self.ctx, (ctypes.c_uint8 * size).from_buffer(data.getbuffer()), size)
+        return data.getvalue() if done else b""
+
+    def from_bytes(self, data: bytes, size: int, tokens: list[int]) -> bool:
+        """The cache in `data` may go on beyond `tokens`. If it does not load, the context is empty."""
+        pointer = ctypes.cast(ctypes.c_char_p(data), ctypes.POINTER(ctypes.c_uint8))
+        if llama_cpp.llama_state_set_data(self.ctx, pointer, size) != size or self._n_cached() < len(tokens):
             self.clear()
+            return False
+        self._hold(tokens, Checkpoints())
+        return True
 
     def copy_from(self, other: Context) -> None:
-        self._load(get_state(other.ctx), list(other.tokens), other.checkpoints.copy())
+        self._set(get_state(other.ctx), list(other.tokens), other.checkpoints.copy())
 
-    def resize(self, size: int, kv_types: KvTypes | None = None) -> None:
+    def resize(self, params: Any) -> None:
         """Moves to another cache, which is empty if its types differ. A GPU never holds both."""
-        if kv_types not in (None, self.kv_types):
+        if (params.type_k, params.type_v) != self._types:
             self.clear()
-        state = get_state(self.ctx)
-        self._earlier_stats, self._stepper = self.stats, None
+        state, config = get_state(self.ctx), self._stepper and self._stepper.config
+        self._earlier_stats = self.stats
         self.close()
-        self.kv_types = kv_types or self.kv_types
-        self._allocate(size)
-        self._load(state, self.tokens, self.checkpoints)
+        self._allocate(params)
+        if config:
+            self.configure(config)
+        self._set(state, self.tokens, self.checkpoints)
 
     def close(self) -> None:
         ctx, self.ctx = self.ctx, 0
         if ctx:
-            llama_cpp.llama_free(ctx)
+            with backend.logged(quiet=self._quiet):
+                llama_cpp.llama_free(ctx)
 
-    def _allocate(self, size: int) -> None:
-        model, config = self._weights.model, self._settings.sfi
-        params = self._settings.context_params(self.kv_types, size)
-        self.size = size
-        self.off_reason: str | None = "sfi=None asks for upstream's attention"
-        with backend.logged() as errors:
-            if config is None:
-                self.ctx = llama_cpp.llama_init_from_model(model, params)
-            else:
-                self.ctx, self.off_reason = native.make_context(model, params, config)
+    def _allocate(self, params: Any) -> None:
+        self._stepper: Stepper | None = None
+        self._watched: Cancel | None = None
+        with backend.logged(quiet=self._quiet) as errors:
+            self.ctx, self.off_reason = native.make_context(self._model, params, self.sfi)
         if not self.ctx:
             raise ModelError(
-                f"llama.cpp cannot make a context of {size:,} tokens ({backend.cause(errors)}); "
+                f"llama.cpp cannot make a context of {params.n_ctx:,} tokens ({backend.cause(errors)}); "
                 "try a smaller context, fewer GPU layers or another KV type"
             )
+        if self.sfi and not self.off_reason:
+            self._stepper = Stepper(self.ctx, self.sfi, self._vocabulary)
+        self.n_batch: int = params.n_batch
+        self.flash_attn = bool(self._stepper or params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED)
+        self._types = params.type_k, params.type_v
         self._memory = llama_cpp.llama_get_memory(self.ctx)
-        self._watched: ctypes.c_int32 | None = None
-        self._stepper = Stepper(self.ctx, config, self._vocabulary) if config and not self.off_reason else None
-        self.use_dense(self._dense)
 
-    def _load(self, state: np.ndarray, tokens: list[int], checkpoints: Checkpoints) -> None:
-        self.clear()
-        if set_state(self.ctx, state):
-            self.adopt(tokens, checkpoints)
-
-    def _watch(self, cancel: ctypes.c_int32 | None) -> None:
+    def _decode(self, tokens: Sequence[int], cancel: Cancel | None, all_logits: bool) -> bool:
         if cancel is not self._watched:
             native.set_cancel_flag(self.ctx, cancel)
             self._watched = cancel
-
-    def _decode(self, tokens: Sequence[int]) -> bool:
-        array = (llama_cpp.llama_token * len(tokens))(*tokens)
-        with backend.logged() as errors:
-            status = llama_cpp.llama_decode(self.ctx, llama_cpp.llama_batch_get_one(array, len(tokens)))
+        n, start = len(tokens), len(self.tokens)
+        ids = (llama_cpp.llama_token * n)(*tokens)
+        batch = llama_cpp.llama_batch_get_one(ids, n)
+        batch.pos = (llama_cpp.llama_pos * n)(*range(start, start + n))
+        batch.logits = (ctypes.c_int8 * n)(*[all_logits] * (n - 1), True)
+        with backend.logged(quiet=self._quiet) as errors:
+            began = time.perf_counter()
+            status = llama_cpp.llama_decode(self.ctx, batch)
+            self.native_seconds += time.perf_counter() - began
         if status == 0:
-            self.tokens.extend(tokens)
-        elif status != _ABORTED:
+            self.tokens.extend(ids)
+            return True
+        self._hold(self.tokens, self.checkpoints)
+        if status == _ABORTED and cancel is not None:
+            return False
+        cause = backend.cause(errors)
+        raise DecodeError(f"llama.cpp failed to evaluate the model ({cause}); try a smaller context", status)
+
+    def _n_cached(self) -> int:
+        return int(llama_cpp.llama_memory_seq_pos_max(self._memory, 0)) + 1
+
+    def _hold(self, tokens: list[int], checkpoints: Checkpoints) -> None:
+        self.tokens, self.checkpoints = tokens, checkpoints
+        if self._stepper:
+            self._stepper.restart()
+
+    def _adopt(self, tokens: list[int], checkpoints: Checkpoints) -> bool:
+        """Takes note of what the cache now holds. If that is not `tokens`, empties it."""
+        if tokens and self._n_cached() == len(tokens):
+            self._hold(tokens, checkpoints)
+        else:
             self.clear()
-            raise ModelError(f"llama.cpp failed to evaluate the model ({backend.cause(errors)}); try a smaller context")
-        return bool(status == 0)
+        return bool(self.tokens)
+
+    def _set(self, state: np.ndarray, tokens: list[int], checkpoints: Checkpoints) -> None:
+        self.clear()
+        self._adopt(tokens if set_state(self.ctx, state) else [], checkpoints)
 
     def _can_cut(self, n: int) -> bool:
         """Whether the rows that token `n` will attend to are all still there."""
@@ -192,4 +280,4 @@ class Context:
     def _cut(self, n: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, 0, n, -1)
         self.checkpoints.drop_after(n)
-        self.adopt(self.tokens[:n], self.checkpoints)
+        self._adopt(self.tokens[:n], self.checkpoints)

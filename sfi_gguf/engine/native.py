@@ -41,6 +41,10 @@ class Status(ctypes.Structure):
     )
 
 
+class Footprint(ctypes.Structure):
+    _fields_ = (("weights", c_int64 * 2), ("context", c_int64 * 2), ("checkpoint", c_int64))
+
+
 def _bind(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp._lib))
 
@@ -51,6 +55,7 @@ init_from_model = _bind(
 kernel_name = _bind("sfi_kernel_name", c_char_p)
 get_gpu = _bind("sfi_get_gpu", c_char_p, c_int32, POINTER(c_int64))
 set_cancel_flag = _bind("sfi_set_cancel_flag", None, c_void_p, POINTER(c_int32))
+get_footprint = _bind("sfi_get_footprint", None, c_void_p, POINTER(Footprint))
 get_kernel = _bind("sfi_get_kernel", c_char_p, c_void_p)
 set_plans = _bind("sfi_set_plans", None, c_void_p, POINTER(Plan), c_int32)
 get_status = _bind("sfi_get_status", None, c_void_p, POINTER(Status))
@@ -58,8 +63,10 @@ get_selected = _bind("sfi_get_selected", c_int32, c_void_p, c_int32, c_int32, PO
 fill_cache = _bind("sfi_fill_cache", c_int32, c_void_p, c_int32)
 
 
-def make_context(model: int, params: Any, config: SfiConfig) -> tuple[int, str | None]:
+def make_context(model: int, params: Any, config: SfiConfig | None) -> tuple[int, str | None]:
     """A context, and the reason if it is a stock one."""
+    if config is None:
+        return llama_cpp.llama_init_from_model(model, params), "sfi=None asks for upstream's attention"
     reason = c_char_p()
     # llama.cpp rounds the context up to a multiple of 256.
     max_selected = config.selected(params.n_ctx + 255) if config.sparse else 0

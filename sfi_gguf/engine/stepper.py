@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from ctypes import Array
-
-import numpy as np
-import numpy.typing as npt
+from collections.abc import Sequence
 
 from sfi_gguf.engine import native
 from sfi_gguf.engine.stats import SfiStats
@@ -15,99 +10,62 @@ from sfi_gguf.policy import Kind, Schedule, SfiConfig, Vocabulary
 
 
 class Stepper:
-    """The Python side of one context that SFI accepted."""
+    """The Python side of one context that SFI accepted. After each decode, call `record` or `restart`."""
 
     def __init__(self, ctx: int, config: SfiConfig, vocabulary: Vocabulary) -> None:
+        self.config = config
+        self.status = native.Status()
         self._ctx = ctx
         self._vocabulary = vocabulary
         self._kernel: str = native.get_kernel(ctx).decode()
-        self._plan = native.Plan()
+        self._planned: list[Kind] = []
         self._schedule: Schedule | None = None
-        self.status = native.Status()
-        self.configure(config)
-        self.refresh()
-
-    def configure(self, config: SfiConfig) -> None:
-        """Change the settings. The context has room only for as many selected rows as it was made with."""
-        self._config = config
-        self._plan.selector = native.Selector(
-            n_sink=config.sink,
-            n_recent=config.recent,
-            n_pool=config.pool,
-            n_queries=config.queries,
-            look_ahead=config.look_ahead,
-            refine=config.refine,
-        )
         self.restart()
 
     def restart(self) -> None:
-        """The history changed other than by a step."""
+        """The history or the configuration changed other than by a step."""
         self._schedule = None
-
-    def refresh(self) -> None:
+        native.set_plans(self._ctx, None, 0)  # a decode may have failed before it took them
         native.get_status(self._ctx, self.status)
 
-    @contextmanager
-    def step(self, history: npt.NDArray[np.intc] | list[int], token: int) -> Iterator[None]:
-        """Plan the decode of `token` that the body makes."""
-        schedule = self._take_schedule(history)
-        self._write_plan(self._plan, schedule, token)
-        with self._planned(self._plan, 1):
-            yield
-        schedule.record(Kind(self.status.last_kind), self.status.recent_start)
-        self._schedule = schedule
+    def plan(self, history: list[int], tokens: Sequence[int]) -> int:
+        """Plans a step for the first of `tokens`, and returns for how many.
 
-    @contextmanager
-    def steps(self, history: npt.NDArray[np.intc] | list[int], tokens: Sequence[int]) -> Iterator[list[Kind]]:
-        """Plan a step for each of `tokens`, which the body decodes as one batch on the CPU. Gives the steps' kinds.
-
-        Echo needs each slow step's start of recent before that step has run, so it is foreseen here and checked after.
+        A slow step is the last, since the plans after it depend on the selection that it makes.
         """
-        schedule = self._take_schedule(history)
-        plans = (native.Plan * len(tokens))()
-        expected = list(self.status.steps)
-        recent_start = self.status.recent_start
+        config = self.config
+        if self._schedule is None or len(self._schedule) != len(history):
+            self._schedule = Schedule(config, self._vocabulary, list(history))
+        plans, self._planned = (native.Plan * len(tokens))(), []
         for plan, token in zip(plans, tokens, strict=True):
-            plan.selector = self._plan.selector
-            self._write_plan(plan, schedule, token)
-            if plan.kind == Kind.SLOW:
-                recent_start = len(schedule) - 1 - self._config.recent
-            schedule.record(Kind(plan.kind), recent_start)
-            expected[plan.kind] += 1
-        with self._planned(plans, len(plans)):
-            yield [Kind(plan.kind) for plan in plans]
-        if (list(self.status.steps), self.status.recent_start) != (expected, recent_start):
+            if self._planned:
+                self._schedule.record(self._planned[-1], self.status.recent_start)
+            kind, echo = self._schedule.plan(token)
+            plan.kind, plan.selector, plan.n_echo = kind, selector(config, len(self._schedule)), len(echo)
+            plan.echo[: len(echo)] = echo
+            self._planned.append(kind)
+            if kind == Kind.SLOW:
+                break
+        native.set_plans(self._ctx, plans, len(self._planned))
+        return len(self._planned)
+
+    def record(self) -> list[Kind]:
+        """The steps that ran. The native side has the last word: a fast step that would be stale is a slow one."""
+        assert self._schedule is not None
+        before = list(self.status.steps)
+        native.get_status(self._ctx, self.status)
+        kinds = [*self._planned[:-1], Kind(self.status.last_kind)]
+        if any(self.status.steps[kind] - before[kind] != kinds.count(kind) for kind in Kind):
+            self.restart()
             raise RuntimeError("the batch did not take the steps that were planned")
-        self._schedule = schedule
-
-    def _take_schedule(self, history: npt.NDArray[np.intc] | list[int]) -> Schedule:
-        """It is put back only after a decode that succeeds."""
-        schedule, self._schedule = self._schedule, None
-        if schedule is None or len(schedule) != len(history):
-            schedule = Schedule(self._config, self._vocabulary, np.asarray(history).tolist())
-        return schedule
-
-    def _write_plan(self, plan: native.Plan, schedule: Schedule, token: int) -> None:
-        plan.kind, echo = schedule.plan(token)
-        plan.selector.n_selected = self._config.selected(len(schedule))
-        plan.n_echo = len(echo)
-        plan.echo[: len(echo)] = echo
-
-    @contextmanager
-    def _planned(self, plans: native.Plan | Array[native.Plan], n_plans: int) -> Iterator[None]:
-        native.set_plans(self._ctx, plans, n_plans)
-        try:
-            yield
-        except BaseException:
-            native.set_plans(self._ctx, plans, 0)  # the decode may have failed before it took them
-            raise
-        self.refresh()
+        self._schedule.record(kinds[-1], self.status.recent_start)
+        return kinds
 
     def stats(self) -> SfiStats:
-        """As of the last `refresh`, so that it can be read from any thread, and after the context is closed."""
+        """As of the last decode, so that it can be read from any thread, and after the context is closed."""
         status = self.status
         reason = None
-        if not self._config.sparse:
+        if not self.config.sparse:
             reason = "the configuration asks for dense attention"
         elif status.scattered:
             reason = "the KV cache was shifted or has gaps; reset the model to use SFI again"
@@ -120,3 +78,15 @@ class Stepper:
             kernel=self._kernel,
             reason=reason,
         )
+
+
+def selector(config: SfiConfig, n_rows: int) -> native.Selector:
+    return native.Selector(
+        n_sink=config.sink,
+        n_recent=config.recent,
+        n_selected=config.selected(n_rows),
+        n_pool=config.pool,
+        n_queries=config.queries,
+        look_ahead=config.look_ahead,
+        refine=config.refine,
+    )

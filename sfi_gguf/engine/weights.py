@@ -15,13 +15,15 @@ _NO_TOKEN = -1
 
 
 class Weights:
-    """`model` and `vocab` are llama.cpp's pointers, valid until `close`."""
+    """`model` and `vocab` are llama.cpp's pointers, valid until `close`. `no_alloc` reads only the sizes."""
 
-    def __init__(self, path: Path, *, n_gpu_layers: int = 0, vocab_only: bool = False) -> None:
+    def __init__(self, path: Path, *, n_gpu_layers: int = 0, vocab_only: bool = False, no_alloc: bool = False) -> None:
         backend.start()
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = n_gpu_layers
         params.vocab_only = vocab_only
+        if no_alloc:
+            params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
         with backend.logged() as errors:
             self.model: int = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not self.model:

@@ -1,133 +1,63 @@
-"""What a model's header and the machine say about sizes: of a KV cache, of the memory, of a thread pool."""
+"""The memory that a model and its contexts take, as llama.cpp reports it for a load that allocates nothing."""
 
-import contextlib
-import os
+from __future__ import annotations
+
+import bisect
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import psutil
+from sfi_gguf.engine import backend, checkpoints
+from sfi_gguf.engine.config import ContextConfig, KvTypes
+from sfi_gguf.engine.context import Context
+from sfi_gguf.engine.weights import Weights
 
-from sfi_gguf.models import Header
-from sfi_gguf.policy import SfiConfig
-
-KV_TYPES = {"f16": 2.0, "q8_0": 34 / 32, "q4_0": 18 / 32}  # bytes for a value
-# Of every so many layers, the last is global. llama.cpp knows these, so their files do not say.
-_WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4}
-_WINDOW_SLACK = 768  # rows of a sliding-window cache beyond its window: a batch, and padding
-_SCRATCH_FLOATS = 20  # SFI's, for each row and query head; layers share it
-# The limit, and the counter of memory that is not page cache, in cgroups 2 and 1.
-_CGROUPS = (("/sys/fs/cgroup", "memory.max", "anon"), ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"))
+# Even such a context keeps an index of its cells, so a length that may be absurd is not measured itself.
+# The selection grows between the last two.
+_LENGTHS = (1024, 2048, 24576, 65536)
 
 
-class Ram(NamedTuple):
-    total: int
-    available: int
+class Bytes(NamedTuple):
+    host: int
+    gpu: int
 
 
 class Footprint(NamedTuple):
-    """Bytes of one context."""
+    weights: Bytes
+    contexts: dict[int, Bytes]  # by length, with their checkpoints
 
-    layers: list[int]  # the cache, with SFI's packed rows
-    forgetful: int  # the part that a checkpoint copies: windows and recurrent states
-    scratch: int
-
-
-def ram() -> Ram:
-    """The machine's memory, or the container's if that is less."""
-    memory = psutil.virtual_memory()
-    for folder, limit_file, counter in _CGROUPS:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            limit = int(Path(folder, limit_file).read_text())
-            if limit < memory.total:
-                used = dict(line.split() for line in Path(folder, "memory.stat").read_text().splitlines())[counter]
-                return Ram(limit, min(memory.available, limit - int(used)))
-    return Ram(memory.total, memory.available)
+    def of_context(self, size: int) -> Bytes:
+        """On the line through the two nearest lengths."""
+        lengths = list(self.contexts)
+        after = bisect.bisect_left(lengths, size, 1, len(lengths) - 1)
+        low, high = lengths[after - 1], lengths[after]
+        pairs = zip(self.contexts[low], self.contexts[high], strict=True)
+        return Bytes(*(a + (b - a) * (size - low) // (high - low) for a, b in pairs))
 
 
-def default_threads() -> int:
-    """The physical cores that this process may use: a second thread on a core only waits for the same memory."""
-    logical = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _windows_affinity() or logical
-    return min(allowed, int(psutil.cpu_count(logical=False) or logical))
+class Footprints:
+    """Measures one model. Close it before the file may change."""
 
+    def __init__(self, path: Path, config: ContextConfig) -> None:
+        self._path = path
+        self._config = config
+        self._loads: dict[int, Weights] = {}
 
-def _windows_affinity() -> int:
-    return len(psutil.Process().cpu_affinity()) if psutil.WINDOWS else 0
+    def measure(self, kv_types: KvTypes, n_gpu_layers: int = 0) -> Footprint:
+        """Raises ModelError where the model cannot have these types."""
+        if n_gpu_layers not in self._loads:
+            self.close()
+            self._loads[n_gpu_layers] = Weights(self._path, n_gpu_layers=n_gpu_layers, no_alloc=True)
+        config, contexts = replace(self._config, on_gpu=n_gpu_layers > 0), {}
+        for size in _LENGTHS:
+            with closing(Context.open(self._loads[n_gpu_layers], config, size, kv_types)) as context:
+                found = context.footprint()
+            copies = min(checkpoints.MAX_COUNT * found.checkpoint, checkpoints.MAX_BYTES)
+            contexts[size] = Bytes(found.context[0] + copies, found.context[1])
+        return Footprint(Bytes(*found.weights), contexts)
 
-
-def trained_length(header: Header) -> int:
-    return int(model_key(header, "context_length") or 4096)
-
-
-def kv_bytes(header: Header, n_tokens: int, kv_type: str = "f16") -> int:
-    """The memory that a conversation of `n_tokens` takes beside the weights."""
-    sizes = footprint(header, n_tokens, (kv_type, kv_type), SfiConfig())
-    return sum(sizes.layers) + sizes.scratch
-
-
-def kv_bytes_per_token(header: Header) -> int:
-    """The size of an f16 KV cache that keeps every row in every layer, as the drop-in `Llama`'s does."""
-    return sum(_row_bytes(header, layer, ("f16", "f16")) for layer in range(n_layers(header)))
-
-
-def footprint(header: Header, n_tokens: int, kv_types: tuple[str, str], sfi: SfiConfig | None) -> Footprint:
-    sparse = sfi is not None and sfi.sparse
-    packed = min(sfi.selected(n_tokens), n_tokens) if sfi and sparse else 0
-    window = min((model_key(header, "attention.sliding_window") or 0) + _WINDOW_SLACK, n_tokens)
-    recurrent = 4 * (model_key(header, "ssm.inner_size") or 0) * (model_key(header, "ssm.state_size") or 0)
-    layers, forgetful = [], 0
-    for layer in range(n_layers(header)):
-        row = _row_bytes(header, layer, kv_types)
-        if row and not _is_windowed(header, layer):
-            layers.append(row * (n_tokens + packed))
-        else:
-            layers.append(row * window if row else recurrent)
-            forgetful += layers[-1]
-    return Footprint(layers, forgetful, 4 * _SCRATCH_FLOATS * n_heads(header) * n_tokens if sparse else 0)
-
-
-def n_layers(header: Header) -> int:
-    return int(model_key(header, "block_count") or 0)
-
-
-def n_heads(header: Header) -> int:
-    heads = model_key(header, "attention.head_count") or 0
-    return int(max(heads) if isinstance(heads, list) else heads)
-
-
-def head_sizes(header: Header, suffix: str = "") -> list[int]:
-    """Of keys and of values."""
-    usual = (model_key(header, "embedding_length") or 0) // n_heads(header) if n_heads(header) else 0
-    names = ("attention.key_length", "attention.value_length")
-    return [model_key(header, name + suffix) or model_key(header, name) or usual for name in names]
-
-
-def is_quantizable(header: Header) -> bool:
-    """Whether its keys and values come in whole blocks."""
-    return all(size % 32 == 0 for size in head_sizes(header))
-
-
-def model_key(header: Header, name: str) -> Any:
-    return header.metadata.get(f"{header.metadata['general.architecture']}.{name}")
-
-
-def _row_bytes(header: Header, layer: int, kv_types: tuple[str, str]) -> int:
-    """0 for a recurrent layer, and for one that reads another's cache."""
-    shared = layer >= n_layers(header) - (model_key(header, "attention.shared_kv_layers") or 0)
-    if shared or (layer + 1) % (model_key(header, "full_attention_interval") or 1):
-        return 0
-    heads = _in_layer(model_key(header, "attention.head_count_kv") or n_heads(header), layer)
-    sizes = head_sizes(header, "_swa" if _is_windowed(header, layer) else "")
-    return int(heads * sum(size * KV_TYPES[name] for size, name in zip(sizes, kv_types, strict=True)))
-
-
-def _is_windowed(header: Header, layer: int) -> bool:
-    if not model_key(header, "attention.sliding_window"):
-        return False
-    usual = _WINDOW_PERIODS.get(header.metadata["general.architecture"], 1)
-    pattern = model_key(header, "attention.sliding_window_pattern") or usual
-    return bool(_in_layer(pattern, layer) if isinstance(pattern, list) else (layer + 1) % pattern)
-
-
-def _in_layer(value: int | list[int], layer: int) -> int:
-    return value[layer % len(value)] if isinstance(value, list) else value
+    def close(self) -> None:
+        with backend.logged():
+            while self._loads:
+                self._loads.popitem()[1].close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import hashlib
 import json
@@ -16,10 +15,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.atomic import replacing
 from sfi_gguf.engine.checkpoints import Checkpoints
-from sfi_gguf.engine.context import Context
+from sfi_gguf.engine.context import Cancel, Context
 from sfi_gguf.models.names import parts_of
 
 FORMAT_VERSION = 1
@@ -75,15 +73,14 @@ def fingerprint(model: Path) -> str:
 def size_of(context: Context) -> int:
     """The bytes that `write` takes, at most."""
     checkpoints = sum(map(len, context.checkpoints.states.values()))
-    return int(llama_cpp.llama_state_seq_get_size(context.ctx, 0)) + checkpoints + 8 * len(context.tokens) + 8192
+    return context.file_size() + checkpoints + 8 * len(context.tokens) + 8192
 
 
 def write(path: Path, context: Context, *, key: str, model: str, n_prompt: int) -> None:
-    """llama.cpp streams the state a layer at a time, so it is never in memory twice. Raises OSError."""
+    """Raises OSError."""
     with replacing(path) as draft:
         _check_room(draft, size_of(context))
-        no_tokens = (llama_cpp.llama_token * 1)()
-        n_bytes = llama_cpp.llama_state_seq_save_file(context.ctx, os.fsencode(draft), 0, no_tokens, 0)
+        n_bytes = context.save(draft)
         if not n_bytes or n_bytes != draft.stat().st_size:
             raise OSError(errno.EIO, "the write was cut short")
         states = context.checkpoints.states
@@ -101,7 +98,7 @@ def write(path: Path, context: Context, *, key: str, model: str, n_prompt: int) 
             file.seek(n_bytes)
             file.writelines(state.data for state in states.values())
             n_index = file.write(json.dumps(index, separators=(",", ":")).encode())
-            file.write(_FOOTER.pack(n_index, _crc(file, file.tell(), ctypes.c_int32()), _MAGIC))
+            file.write(_FOOTER.pack(n_index, _crc(file, file.tell(), Cancel()), _MAGIC))
 
 
 def copy(source: Path, path: Path) -> None:
@@ -137,7 +134,7 @@ def peek(path: Path) -> KvFile | None:
         return None
 
 
-def load(found: KvFile, context: Context, cancel: ctypes.c_int32) -> bool:
+def load(found: KvFile, context: Context, cancel: Cancel) -> bool:
     """Fills `context`, which is large enough. A file that fails its checksum leaves it as it was."""
     try:
         with found.path.open("rb") as file:
@@ -148,14 +145,9 @@ def load(found: KvFile, context: Context, cancel: ctypes.c_int32) -> bool:
             states = {n_tokens: np.frombuffer(file.read(size), np.uint8) for n_tokens, size in found.checkpoints}
     except (OSError, ValueError):
         return False
-    context.clear()
-    no_tokens, count = (llama_cpp.llama_token * 1)(), ctypes.c_size_t()
-    name = os.fsencode(found.path)
-    n_bytes = llama_cpp.llama_state_seq_load_file(context.ctx, name, 0, no_tokens, 0, ctypes.byref(count))
+    n_bytes = context.load(found.path, list(found.tokens), Checkpoints(states, found.pins))
     # llama.cpp opened the path for itself, and another process may have replaced the file since `peek`.
-    if n_bytes == found.state_bytes and found.is_current():
-        context.adopt(list(found.tokens), Checkpoints(states, found.pins))
-    else:
+    if n_bytes != found.state_bytes or not found.is_current():
         context.clear()
     return bool(context.tokens)
 
@@ -171,7 +163,7 @@ def _footer(file: BinaryIO) -> tuple[int, int, bytes]:
     return n_index, crc, magic
 
 
-def _crc(file: BinaryIO, n_bytes: int, cancel: ctypes.c_int32) -> int | None:
+def _crc(file: BinaryIO, n_bytes: int, cancel: Cancel) -> int | None:
     """Of the first `n_bytes`, where it leaves the file."""
     file.seek(0)
     crc = 0

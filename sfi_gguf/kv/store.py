@@ -2,40 +2,40 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from sfi_gguf.engine.context import Context
+from sfi_gguf._llama_cpp.llama_cpp import LLAMA_STATE_SEQ_VERSION
+from sfi_gguf.engine.config import Rope
+from sfi_gguf.engine.context import Cancel, Context
 from sfi_gguf.kv import kv_file
 from sfi_gguf.kv.prefix import Pieces, match
 from sfi_gguf.kv.prompt_cache import PromptCache
-
-WORTH_COPYING = 64  # tokens that another context or a file must save
+from sfi_gguf.kv.slots import WORTH_COPYING, Slot
 
 _log = logging.getLogger("sfi_gguf")
 
 
 @dataclass(frozen=True)
 class KvStore:
-    """`identity` stands for all that the model's KV depends on, but for a context's layout."""
-
-    model: str
-    identity: str
+    model: str  # its name
+    fingerprint: str  # of its weights
+    smallest: int  # as `Capacity.smallest`
+    rope: Rope
     cache: PromptCache | None
 
     def better_than(
-        self, context: Context, prompt: list[int], pieces: Pieces | None, saved: Path | None
+        self, slot: Slot, prompt: list[int], pieces: Pieces | None, saved: Path | None
     ) -> list[kv_file.KvFile]:
         """The files that hold more of the prompt than the context does, the best first."""
         if not (saved or self.cache):
             return []
-        held = context.reach(match(context.tokens, prompt, pieces).n_cached)
+        held = slot.context.reach(match(slot.context.tokens, prompt, pieces).n_cached)
         if held and len(prompt) - held < WORTH_COPYING:
             return []
-        files = self.cache.files(self._key(context)) if self.cache else []
-        if saved and (found := kv_file.peek(saved)) and found.key == self._key(context):
+        files = self.cache.files(self._key(slot)) if self.cache else []
+        if saved and (found := kv_file.peek(saved)) and found.key == self._key(slot):
             files.append(found)
 
         def gain(found: kv_file.KvFile) -> int:
@@ -46,7 +46,7 @@ class KvStore:
 
         return sorted(filter(gain, files), key=gain, reverse=True)
 
-    def load(self, found: kv_file.KvFile, context: Context, cancel: ctypes.c_int32) -> bool:
+    def load(self, found: kv_file.KvFile, context: Context, cancel: Cancel) -> bool:
         if kv_file.load(found, context, cancel):
             if self.cache:
                 self.cache.touch(found.path)
@@ -57,12 +57,18 @@ class KvStore:
                 self.cache.remove(found.path)
         return False
 
-    def save(self, path: Path, context: Context, n_prompt: int) -> None:
-        kv_file.write(path, context, key=self._key(context), model=self.model, n_prompt=n_prompt)
+    def save(self, path: Path, slot: Slot) -> None:
+        kv_file.write(path, slot.context, key=self._key(slot), model=self.model, n_prompt=slot.n_prompt)
 
-    def offer(self, context: Context, n_prompt: int) -> None:
+    def offer(self, slot: Slot) -> None:
         if self.cache:
-            self.cache.offer(context, min(n_prompt, len(context.tokens)), key=self._key(context), model=self.model)
+            n_prompt = min(slot.n_prompt, len(slot.context.tokens))
+            self.cache.offer(slot.context, n_prompt, key=self._key(slot), model=self.model)
 
-    def _key(self, context: Context) -> str:
-        return f"{self.identity} {context.layout}"
+    def _key(self, slot: Slot) -> str:
+        """All that a KV depends on. Its spelling is part of the format: any change orphans users' files."""
+        (k, v), (scaling, scale, original) = slot.shape.types, self.rope
+        return (
+            f"{self.fingerprint} smallest={self.smallest} {LLAMA_STATE_SEQ_VERSION} KvTypes(k={k!r}, v={v!r}) "
+            f"Rope(scaling={scaling!r}, scale={scale!r}, yarn_orig_ctx={original!r}) flash={slot.context.flash_attn}"
+        )

@@ -1,66 +1,36 @@
-"""Loads a model for a measurement, refusing a depth that cannot fit before anything large is allocated."""
+"""Opens contexts for a measurement, refusing a depth that cannot fit before anything large is allocated."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-from gguf import GGMLQuantizationType
-from jinja2 import TemplateError
+from sfi_gguf.engine.config import ContextConfig, KvTypes
+from sfi_gguf.engine.context import Context
+from sfi_gguf.engine.host import ram
+from sfi_gguf.engine.weights import Weights
+from sfi_gguf.errors import InputError, ModelError
+from sfi_gguf.kv.footprint import Footprints
 
-from sfi_gguf.engine import Llama, backend
-from sfi_gguf.errors import InputError, ModelError, SfiError
-from sfi_gguf.kv.footprint import kv_bytes_per_token, n_heads, ram
-from sfi_gguf.models import Header
-
-_WITH_PACKED_ROWS = 1.1
-_HEADROOM = 1 << 30  # bytes for compute buffers and Python
+_HEADROOM = 1 << 30  # bytes for Python, and the logits that are compared
 
 
-def load(path: Path, *, threads: int | None = None, kv_type: str = "f16", **options: Any) -> Llama:
-    """A quiet `Llama`, or a ModelError with the cause."""
-    kv = GGMLQuantizationType[kv_type.upper()]
-    backend.start()
-    with backend.logged() as errors, _unannounced():
-        try:
-            return Llama(
-                str(path), verbose=False, n_threads=threads, n_threads_batch=threads, type_k=kv, type_v=kv, **options
-            )
-        except SfiError:
-            raise
-        except TemplateError as error:
-            raise ModelError(f"the chat template in {path} is not valid Jinja ({error}); get another copy") from error
-        except ValueError as error:
-            cause = backend.cause(errors or [str(error)])
-            raise ModelError(
-                f"llama.cpp cannot load {path} ({cause}); try another model or a smaller --depth"
-            ) from error
+def open_context(weights: Weights, config: ContextConfig, size: int, kv_type: str = "f16") -> Context:
+    context = Context.open(weights, config, size, KvTypes(kv_type, kv_type))
+    if config.sfi and context.off_reason:
+        context.close()
+        raise ModelError(f"SFI does not cover this model ({context.off_reason}), so it runs as stock does")
+    return context
 
 
-@contextmanager
-def _unannounced() -> Iterator[None]:
-    """A measurement refuses a model that SFI does not cover, and gives the reason then."""
-    log = logging.getLogger("sfi_gguf")
-    was, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = was
-
-
-def check_memory(header: Header, depth: int, *, n_contexts: int = 1, stock_batch: int = 0) -> None:
-    """Raises InputError where the caches would not fit.
-
-    Stock without flash attention also holds a logit for each row, head and token of a batch of `stock_batch`.
-    """
-    logits = 4 * stock_batch * n_heads(header)
-    per_token = max(_WITH_PACKED_ROWS * n_contexts * kv_bytes_per_token(header), kv_bytes_per_token(header) + logits)
-    available = ram().available
+def check_memory(model: Path, config: ContextConfig, depth: int, kv_types: Iterable[str]) -> None:
+    """Raises InputError where a context of each type would not fit, all at once."""
+    with closing(Footprints(model, config)) as footprints:
+        found = [footprints.measure(KvTypes(name, name)) for name in kv_types]
+    needed, available = sum(footprint.of_context(depth).host for footprint in found), ram().available
     # Weights are mapped, so a model larger than memory runs.
-    free = max(available - header.n_bytes - _HEADROOM, available // 8 - _HEADROOM, 0)
-    if depth * per_token > free:
+    free = max(max(available - found[0].weights.host, available // 8) - _HEADROOM, 0)
+    if needed > free:
         raise InputError(
-            f"{depth:,} tokens need {depth * per_token / 1e9:,.1f} GB beside the model, and {free / 1e9:,.1f} GB is "
-            f"free, enough for {int(free / per_token):,}; use a smaller --depth"
+            f"{depth:,} tokens need {needed / 1e9:,.1f} GB beside the model, and {free / 1e9:,.1f} GB is "
+            f"free, enough for {depth * free // needed:,}; use a smaller --depth"
         )

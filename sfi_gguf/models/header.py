@@ -21,6 +21,18 @@ class Header:
     n_tensors: int
     n_bytes: int  # the size of the complete file; for `check_model`'s result, of all parts
 
+    @property
+    def n_layers(self) -> int:
+        return int(self.key("block_count") or 0)
+
+    @property
+    def trained_length(self) -> int:
+        return int(self.key("context_length") or 4096)
+
+    def key(self, name: str) -> Any:
+        """One of the architecture's own keys, or None."""
+        return self.metadata.get(f"{self.metadata['general.architecture']}.{name}")
+
 
 def read_header(path: Path) -> Header:
     """Raises EOFError where the file ends inside its header, and ValueError where the header makes no sense."""

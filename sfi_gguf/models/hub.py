@@ -14,6 +14,10 @@ from sfi_gguf.errors import ModelError
 from sfi_gguf.models.progress import OnProgress, quiet
 
 
+class Unavailable(ModelError):
+    """A request or a download failed."""
+
+
 def cache_folders() -> list[Path]:
     """llama.cpp downloads into Hugging Face's cache too, or into one of the same layout at LLAMA_CACHE."""
     return [Path(folder) for folder in dict.fromkeys([constants.HF_HUB_CACHE, os.environ.get("LLAMA_CACHE")]) if folder]
@@ -74,7 +78,7 @@ def _explained(repo: str) -> Iterator[None]:
         with quiet():
             yield
     except Exception as error:  # the transport's exception classes differ between versions of huggingface_hub
-        raise ModelError(_cause(repo, error)) from error
+        raise Unavailable(_cause(repo, error)) from error
 
 
 def _cause(repo: str, error: Exception) -> str:

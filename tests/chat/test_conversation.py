@@ -7,13 +7,12 @@ import subprocess
 import sys
 
 import pytest
-from chat_tools import contexts, n_read, open_model, words
+from chat_tools import contexts, n_read, open_model, slots, words
 from engine_tools import SMALL
 from wired_models import MARKERS, write_marker_model
 
 from sfi_gguf import ContextError, Conversation, Document, InputError, ModelError, Result, SfiError, Text
-from sfi_gguf.engine import checkpoints, native
-from sfi_gguf.kv import footprint as sizing
+from sfi_gguf.engine import checkpoints, host, native
 from sfi_gguf.kv.capacity import Capacity
 
 QUICK = {"max_tokens": 8, "seed": 1}
@@ -95,7 +94,7 @@ def test_side_requests_cost_no_conversation_its_cache(model):
 @pytest.mark.parametrize("tight", [False, True])
 def test_nor_a_short_chat_with_or_without_an_owner(tiny, monkeypatch, tight):
     if tight:
-        monkeypatch.setattr(sizing, "ram", lambda: sizing.Ram(16 << 30, 4 << 30))
+        monkeypatch.setattr(host, "ram", lambda: host.Ram(16 << 30, 4 << 30))
     with open_model(tiny()) as model:
         chat, history = Conversation(model, **QUICK), [{"role": "user", "content": words(900, seed=9)}]
         chat.ask(words(1500))
@@ -112,7 +111,7 @@ def test_a_short_request_that_shares_a_long_chats_start_gets_a_short_copy(tiny):
         chat = Conversation(model, messages=[system], **QUICK)
         chat.ask(words(2000, seed=1))
         assert model.respond([system, {"role": "user", "content": "Hello"}], **QUICK).result().cached_tokens > 600
-        assert [context.size for context in contexts(model)] == [4096, 2048]
+        assert [slot.shape.size for slot in slots(model)] == [4096, 2048]
 
 
 def test_a_few_shared_tokens_do_not_take_over_another_chats_cache(tiny, monkeypatch):
@@ -140,10 +139,9 @@ def test_a_template_that_drops_reasoning_does_not_read_the_document_again_after_
         assert chat.ask("the cat").cached_tokens > 1000
 
 
-def test_a_reply_that_outgrows_f16_goes_on_in_q8_0(endless, caplog):
+def test_a_reply_that_outgrows_f16_goes_on_in_q8_0(endless, caplog, monkeypatch):
+    monkeypatch.setattr(Capacity, "_limit", lambda _, types: {"f16": 1100, "q8_0": 1200}[types.k])
     with open_model(endless) as model, Conversation(model, temperature=0) as chat:
-        budget = model._generator._budget
-        budget.limits, budget.n_ctx = dict(zip(budget.limits, (1100, 1200), strict=True)), 1200
         result = chat.ask(MARKERS[3])
         assert (result.prompt_tokens + result.reply_tokens, set(result.text)) == (1200, {MARKERS[3]})
         assert "so it is q8_0" in caplog.text
@@ -184,18 +182,18 @@ def test_the_cache_starts_small_and_grows_during_a_reply(endless):
     with open_model(endless) as model, Conversation(model, temperature=0) as chat:
         assert model.n_ctx == 1 << 17
         chat.ask(MARKERS[7], max_tokens=2)
-        assert [context.size for context in contexts(model)] == [1024]
+        assert [slot.shape.size for slot in slots(model)] == [1024]
         result = chat.ask("go on", max_tokens=1100)
         assert (result.text, result.finish_reason) == (MARKERS[7] * 1100, "length")
         assert result.sfi.dense_steps == 1100  # one batch, and a step for each token but the last
-        assert [context.size for context in contexts(model)] == [2048]
+        assert [slot.shape.size for slot in slots(model)] == [2048]
 
 
 def test_q8_0_is_used_where_f16_does_not_fit_and_it_says_so(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(sizing, "ram", lambda: sizing.Ram(0, (256 + 24) << 20))
+    monkeypatch.setattr(host, "ram", lambda: host.Ram(0, (256 + 24) << 20))
     with open_model(tiny(n_ctx_train=1 << 17), n_ctx=12000) as model:
         Conversation(model, **QUICK).ask("Hello")
-        assert contexts(model)[0].kv_types == ("q8_0", "q8_0")
+        assert slots(model)[0].shape.types == ("q8_0", "q8_0")
     assert "does not fit in memory, so it is q8_0" in caplog.text
 
 

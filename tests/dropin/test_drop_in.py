@@ -168,8 +168,8 @@ def test_a_cache_saves_reading_a_prompt_again(llm, tmp_path, kind):
     llm(PROMPT, max_tokens=5, temperature=0)
     llm(PROMPT[::-1], max_tokens=5)
     sizes = []
-    decode = llm._ctx.decode
-    llm._ctx.decode = lambda batch: sizes.append(batch.n_tokens()) or decode(batch)
+    decode = llm._context.decode
+    llm._context.decode = lambda batch, **options: sizes.append(len(batch)) or decode(batch, **options)
     llm([*PROMPT, 300, 301], max_tokens=1)
     assert sizes == [2]
 

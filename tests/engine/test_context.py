@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 import sfi_gguf
 from sfi_gguf.engine import backend, checkpoints
-from sfi_gguf.engine.config import KvTypes, Rope, Settings
+from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.kv import kv_file
 from sfi_gguf.kv.prefix import match
+from sfi_gguf.policy import Kind
 
 KINDS = ("llama", "gemma3", "gemma4", "qwen35", "lfm2", "mamba")
 GO = ctypes.c_int32()
@@ -29,7 +30,15 @@ def weights(request, tiny):
 
 def context(weights, size=1024, sfi=None):
     config = sfi or sfi_gguf.SfiConfig.dense()
-    return closing(Context(weights, Settings(sfi=config, n_threads=1, on_gpu=False, rope=Rope()), KvTypes(), size))
+    return closing(Context.open(weights, ContextConfig(sfi=config, n_threads=1, n_outputs=2), size, KvTypes()))
+
+
+def size_of(ctx):
+    return sfi_gguf.llama_n_ctx(ctx.ctx)
+
+
+def resize(ctx, size):
+    ctx.resize(ContextConfig(sfi=ctx.sfi, n_threads=1).params(size, KvTypes()))
 
 
 def read(ctx, tokens, cancel=GO):
@@ -39,12 +48,9 @@ def read(ctx, tokens, cancel=GO):
 
 def assert_as_if_fresh(ctx, weights):
     read(ctx, random_tokens(2, seed=99))
-    with context(weights, ctx.size) as fresh:
+    with context(weights, size_of(ctx)) as fresh:
         read(fresh, ctx.tokens)
-        ours, theirs = (
-            np.ctypeslib.as_array(sfi_gguf.llama_get_logits_ith(c.ctx, -1), (weights.n_vocab,)) for c in (ctx, fresh)
-        )
-        np.testing.assert_allclose(ours, theirs, atol=0.05)
+        np.testing.assert_allclose(ctx.logits(), fresh.logits(), atol=0.05)
 
 
 ACTIONS = st.tuples(st.sampled_from(["read", "step", "rewind", "grow", "copy", "file"]), st.integers(1, 300))
@@ -59,7 +65,7 @@ def test_any_sequence_of_edits(weights, tmp_path_factory, actions):
             if action == "read":
                 read(ctx, random_tokens(n, seed=n))
             elif action == "step":
-                assert all(ctx.step(token, GO) for token in random_tokens(n // 10, seed=n))
+                assert all(ctx.step([token], GO) for token in random_tokens(n // 10, seed=n))
             elif action == "rewind":
                 wanted = max(len(ctx.tokens) - n, 0)
                 expected = ctx.tokens[: ctx.reach(wanted)]
@@ -74,13 +80,13 @@ def test_any_sequence_of_edits(weights, tmp_path_factory, actions):
 
 def move(ctx, how, weights, path):
     if how == "grow":
-        ctx.resize(ctx.size + 256)
+        resize(ctx, size_of(ctx) + 256)
     elif how == "file":
         kv_file.write(path, ctx, key="", model="", n_prompt=0)
         ctx.clear()
         assert kv_file.load(kv_file.peek(path), ctx, GO)
     else:
-        with context(weights, ctx.size) as other:
+        with context(weights, size_of(ctx)) as other:
             other.copy_from(ctx)
             ctx.clear()
             ctx.copy_from(other)
@@ -90,7 +96,7 @@ def test_a_long_reply_can_be_taken_back_without_reading_the_prompt_again(weights
     with context(weights) as ctx:
         read(ctx, random_tokens(500))
         for token in random_tokens(300, seed=1):
-            ctx.step(token, GO)
+            ctx.step([token], GO)
         assert ctx.reach(499) >= 492
         assert ctx.reach(450) >= 436
         ctx.rewind(499)
@@ -103,7 +109,7 @@ def test_a_batch_that_is_cancelled_midway_leaves_the_earlier_ones(weights):
         reading = ctx.read(tokens, cancel)
         assert [next(reading), next(reading)] == [128, 256]
         decode = ctx._decode
-        ctx._decode = lambda batch: setattr(cancel, "value", 1) or decode(batch)
+        ctx._decode = lambda *batch: setattr(cancel, "value", 1) or decode(*batch)
         assert list(reading) == []
         assert ctx.tokens == tokens[:256]
         del ctx._decode
@@ -125,12 +131,29 @@ def test_fast_steps_go_on_after_growing(tiny):
         kinds = []
         for i, token in enumerate(random_tokens(6)):
             if i == 3:
-                ctx.resize(512)
+                resize(ctx, 512)
             before = ctx.stats
-            ctx.step(token, GO)
+            ctx.step([token], GO)
             kinds.append((ctx.stats - before).fast_steps)
         assert kinds == [0, 1, 1, 0, 1, 1]
         assert ctx.stats.slow_steps == 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_a_cache_that_was_filled_in_place_takes_steps_and_rewinds(tiny, family):
+    """It is deeper than a sliding window's cache is long."""
+    with backend.logged(), closing(Weights(tiny(family))) as weights, context(weights, 2048, SMALL) as ctx:
+        assert not ctx.fill(random_tokens(2049))
+        assert ctx.fill(random_tokens(1500))
+        read(ctx, random_tokens(100))
+        ctx.rewind(1500)
+        assert [*ctx.step([300, 301]), *ctx.step([301, 302]), len(ctx.tokens)] == [
+            Kind.SLOW,
+            Kind.FAST,
+            Kind.FAST,
+            1503,
+        ]
+        assert np.isfinite(ctx.logits()).all()
 
 
 class Spelled:

@@ -1,16 +1,16 @@
 """Each model family takes fast steps that equal the reference, and whatever is not covered runs as stock."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import tiny_models
-from engine_tools import SMALL, Watched, load, random_tokens, run, step
+from engine_tools import SMALL, Watched, load, open_probe, random_tokens, run, step
 from sfi_gguf.llama_speculative import LlamaPromptLookupDecoding
 
 import sfi_gguf
 from sfi_gguf import SfiConfig
-from sfi_gguf.measure.eval.probe import Probe
 
 Q8_0, Q4_0, Q5_0 = sfi_gguf.GGML_TYPE_Q8_0, sfi_gguf.GGML_TYPE_Q4_0, sfi_gguf.GGML_TYPE_Q5_0
 VARIANTS = [
@@ -44,11 +44,12 @@ def test_every_kind_of_step_equals_masked_dense_attention(tiny, family, options)
 @pytest.mark.parametrize("n_prompt", [40, 230])  # under the budget, where the first steps are dense, and over it
 def test_known_tokens_take_the_same_steps_in_a_batch_as_one_by_one(tiny, family, options, n_prompt):
     tokens = random_tokens(n_prompt + 100)
-    alone, probe = load(tiny(family), sfi=SMALL, **options), Probe(load(tiny(family), sfi=SMALL, **options), id)
+    alone, probe = load(tiny(family), sfi=SMALL, **options), open_probe(tiny(family), **options)
     expected = run(alone, tokens, n_prompt)[1:]
     probe.begin(tokens[:n_prompt], SMALL)
     rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in probe.steps(tokens[n_prompt:])), strict=True)
-    assert probe.llm.sfi_stats == alone.sfi_stats
+    # The two read the prompt in other batches, which count as dense steps.
+    assert replace(probe.context.stats, dense_steps=0) == replace(alone.sfi_stats, dense_steps=0)
     assert sum(fast) == alone.sfi_stats.fast_steps > 60
     # A batch rounds differently outside our steps, which may settle a near tie in a selection the other way.
     dense = run(load(tiny(family), sfi=SfiConfig.dense(), **options), tokens, n_prompt)[1:]
@@ -56,19 +57,24 @@ def test_known_tokens_take_the_same_steps_in_a_batch_as_one_by_one(tiny, family,
 
 
 def test_a_batch_that_cannot_take_its_steps_is_not_passed_off_as_sparse(tiny):
-    probe = Probe(load(tiny(), sfi=SMALL), id)
+    probe = open_probe(tiny())
     probe.begin(random_tokens(200), SMALL)
-    probe.llm._ctx.kv_cache_seq_rm(0, 10, 20)
+    probe.context.step([300])
+    sfi_gguf.llama_memory_seq_rm(sfi_gguf.llama_get_memory(probe.context.ctx), 0, 10, 20)
     with pytest.raises(RuntimeError, match="steps that were planned"):
-        next(probe.steps(random_tokens(5)))
+        probe.context.step(random_tokens(3))
 
 
 def test_a_batch_of_steps_that_wants_only_its_last_logits_is_dense(tiny):
     """Gemma 4 drops the other tokens before its last layers, and takes their rows out of the mask."""
-    probe, prompt, tokens = Probe(load(tiny("gemma4"), sfi=SMALL), id), random_tokens(200), random_tokens(3)
-    probe.begin(prompt, SMALL)
-    with pytest.raises(RuntimeError, match="steps that were planned"), probe._stepper.steps(prompt, tokens):
-        probe._decode(tokens, all_logits=False)
+    probe, tokens = open_probe(tiny("gemma4")), random_tokens(3)
+    probe.begin(random_tokens(200), SMALL)
+    probe.context.step([300])
+    before = probe.context.stats
+    assert probe.context._stepper.plan(probe.context.tokens, tokens) == 3
+    probe.context.decode(tokens)
+    taken = probe.context.stats - before
+    assert (taken.dense_steps, taken.fast_steps) == (1, 0)
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS[:-2])

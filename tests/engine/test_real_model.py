@@ -4,24 +4,25 @@ import itertools
 
 import numpy as np
 import pytest
-from engine_tools import load, logits
+from engine_tools import load, logits, open_probe
 
 from sfi_gguf import SfiConfig
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.eval.estimates import kl_divergence
-from sfi_gguf.measure.eval.probe import Probe
+
+pytestmark = pytest.mark.slow
 
 DEPTH = 6000
 
 
-def tokenize(llm, text):
-    return llm.tokenize(text.encode())
+def prose(probe, n_characters):
+    return probe.weights.tokenize(corpus.prose()[:n_characters], special=False, add_bos=True)
 
 
 def test_within_the_budget_logits_are_as_close_to_stocks_as_stocks_own_two_kernels(smol):
     def run(**options):
         llm = load(smol, n_ctx=1024, **options)
-        tokens = tokenize(llm, corpus.prose()[:6000])
+        tokens = llm.tokenize(corpus.prose()[:6000].encode())
         llm.eval(tokens[:600])
         llm.eval(tokens[600:630])  # a short follow-up
         rows = [logits(llm)]
@@ -42,9 +43,9 @@ def gemma(tmp_path_factory):
 
 def test_it_repeats_a_passage_from_the_middle_on_fast_steps_where_dense_attention_does(gemma):
     """On Gemma, because the small SmolLM2 models do not copy 100 tokens from so far back even when dense."""
-    llm = load(gemma, n_ctx=7168, sfi=SfiConfig.paper())
-    probe, tokens = Probe(llm, lambda _: None), tokenize(llm, corpus.prose()[:50_000])
-    context, copy = tokens[:DEPTH] + llm.tokenize(b"\n\n", add_bos=False), tokens[2600:3400]
+    probe = open_probe(gemma, SfiConfig.paper(), size=7168)
+    tokens = prose(probe, 50_000)
+    context, copy = tokens[:DEPTH] + probe.weights.tokenize("\n\n", special=False), tokens[2600:3400]
 
     # Dense attention slips now and then too. Find the 100 tokens that it is surest of.
     probe.begin(context, SfiConfig.dense())
@@ -55,20 +56,23 @@ def test_it_repeats_a_passage_from_the_middle_on_fast_steps_where_dense_attentio
 
     def greedy(config):
         probe.begin(prompt[:-1], config)
-        return list(itertools.islice(llm.generate(prompt, temp=0), 100))
+        written = [int(next(probe.dense_logits(prompt[-1:])).argmax())]
+        while len(written) < 100:
+            written.append(int(next(probe.steps(written[-1:]))[0].argmax()))
+        return written
 
     assert greedy(SfiConfig.dense()) == passage
-    before = llm.sfi_stats
+    before = probe.context.stats
     assert greedy(SfiConfig()) == passage
-    stats = llm.sfi_stats - before
+    stats = probe.context.stats - before
     assert stats.fast_steps >= 90
     assert stats.rows_read_share < 0.4
     assert greedy(SfiConfig.paper()) != passage  # so the task can be failed
 
 
 def test_the_default_stays_close_to_dense_and_well_ahead_of_the_published_method(smol):
-    llm = load(smol, n_ctx=8192, sfi=SfiConfig.paper())
-    probe, tokens = Probe(llm, lambda _: None), tokenize(llm, corpus.prose()[:50_000])
+    probe = open_probe(smol, SfiConfig.paper(), size=8192)
+    tokens = prose(probe, 50_000)
     prompt, continuation = tokens[:DEPTH], tokens[DEPTH : DEPTH + 250]
     probe.begin(prompt, SfiConfig.dense())
     dense = [row.copy() for row in probe.dense_logits(continuation)]
@@ -83,14 +87,14 @@ def test_the_default_stays_close_to_dense_and_well_ahead_of_the_published_method
 
 
 def test_a_real_sliding_window_model_takes_fast_steps_close_to_dense(gemma):
-    probe = Probe(load(gemma, n_ctx=3328, swa_full=False), lambda _: None)
+    probe = open_probe(gemma, SfiConfig(), size=3328)
     stock = load(gemma, n_ctx=3328, swa_full=False, sfi=None, flash_attn=True)
-    tokens = tokenize(stock, corpus.prose()[:20_000])
+    tokens = prose(probe, 20_000)
     probe.begin(tokens[:3000], SfiConfig())
     stock.eval(tokens[:3000])
     kl = []
     for token in tokens[3000:3060]:
         stock.eval([token])
         kl.append(kl_divergence(logits(stock), next(probe.steps([token]))[0]))
-    assert probe.llm.sfi_stats.fast_steps >= 54
+    assert probe.context.stats.fast_steps >= 54
     assert np.mean(kl) <= 0.02

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import sfi_gguf
 from sfi_gguf.engine import native
+from sfi_gguf.engine.stepper import selector
 from sfi_gguf.policy import Kind
 
 ACTIONS = st.lists(
@@ -26,7 +27,8 @@ ACTIONS = st.lists(
 @settings(max_examples=15)
 @given(actions=ACTIONS)
 def test_any_history_leaves_the_op_equal_to_the_reference(tiny, family, actions):
-    llm = load(tiny(family), Watched, sfi=SMALL, n_ctx=1024)
+    # No span ends in so few steps, so a step is slow exactly when something has made the selection stale.
+    llm = load(tiny(family), Watched, sfi=replace(SMALL, min_span=500, max_span=500), n_ctx=1024)
     seeds = itertools.count()
     llm.eval(random_tokens(150, next(seeds)))
     saved, invalidated = llm.save_state(), True
@@ -53,14 +55,14 @@ def test_any_history_leaves_the_op_equal_to_the_reference(tiny, family, actions)
 
         llm.calls.clear()
         kind = step(llm, random_tokens(1, next(seeds))[0])
-        assert kind == "slow" if invalidated else kind in ("slow", "fast")
+        assert kind == ("slow" if invalidated else "fast")
         llm.check_calls()
         invalidated = False
 
 
 def force_fast(llm):
     """Asks the native side for a fast step, whatever the wrapper would have planned, and returns what ran."""
-    plan = native.Plan(kind=Kind.FAST, selector=llm._stepper._plan.selector, n_echo=5)
+    plan = native.Plan(kind=Kind.FAST, selector=selector(SMALL, llm.n_tokens + 1), n_echo=5)
     plan.echo[:5] = [-7, 10, 10, 10**9, llm.n_tokens]  # only row 10 is a candidate
     native.set_plans(llm.ctx, plan, 1)
     llm._batch.set_batch([300], llm.n_tokens, False)

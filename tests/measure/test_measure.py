@@ -4,21 +4,22 @@ import json
 
 import numpy as np
 import pytest
-from engine_tools import load
+from engine_tools import load, open_probe
 
-from sfi_gguf import SfiConfig
+from sfi_gguf import Model, SfiConfig
 from sfi_gguf.cli import bench as bench_command
 from sfi_gguf.cli import eval as eval_command
 from sfi_gguf.cli.main import main
+from sfi_gguf.engine import native
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.bench import report as bench_report
 from sfi_gguf.measure.bench import run as bench
 from sfi_gguf.measure.bench import shapes
 from sfi_gguf.measure.bench.timing import Engine, Step, Timing
 from sfi_gguf.measure.eval import estimates, policies, scorecard
-from sfi_gguf.measure.eval.probe import Probe
 from sfi_gguf.measure.eval.tasks import Case, Document
 from sfi_gguf.measure.eval.trials import Trials
+from sfi_gguf.policy import Kind
 
 TINY_SHAPE = shapes.Shape(
     architecture="qwen3", layers=2, width=64, feed_forward=64, heads=8, head_size=32, vocabulary=9000
@@ -27,7 +28,7 @@ TINY_SHAPE = shapes.Shape(
 
 def test_ratios_are_against_stocks_best_setting_and_the_limit_follows_the_rows_read():
     def timing(*steps, **fields):
-        return [Timing(steps=[Step(seconds, 0.9 * seconds, kind) for seconds, kind in steps], **fields)]
+        return [Timing(steps=[Step(seconds, 0.9 * seconds, Kind[kind.upper()]) for seconds, kind in steps], **fields)]
 
     results = {
         Engine("sfi", SfiConfig()): timing(
@@ -65,6 +66,25 @@ def test_bench_times_every_engine(tmp_path, capsys, read):
     assert [bool(row["read_seconds"]) for row in (sfi, dense, off, on)] == [read == "all", False, read == "all", False]
     assert ("filled in place" in bench_report.render(report)) == (read == "none")
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_and_eval_drive_a_context_as_a_chat_does(tiny, monkeypatch):
+    made, make_context = [], native.make_context
+
+    def note(model, params, sfi):
+        if sfi:
+            made.append({name: getattr(params, name) for name in ("n_batch", "n_ubatch", "n_threads", "swa_full")})
+        return make_context(model, params, sfi)
+
+    monkeypatch.setattr(native, "make_context", note)
+    monkeypatch.setattr(bench, "_in_own_process", lambda function, argument: function(argument))
+    with Model(tiny()) as model:
+        model.complete("Hello", max_tokens=1).result()
+    chats = made.pop()
+    assert main(["eval", str(tiny()), "--depth", "1500", "--tasks", "prose", "--tokens", "4"]) == 0
+    assert made.pop() == chats
+    assert main(["bench", str(tiny()), "--depth", "64", "-n", "4", "--rounds", "1"]) == 0
+    assert made.pop() == chats
 
 
 @pytest.mark.parametrize(
@@ -112,7 +132,7 @@ def test_questions_after_one_earlier_turn_share_it_and_get_the_same_logits(tiny)
     config = SfiConfig(min_selected=32, max_selected=32, recent=16, echo=16)
     prompt, reply, first, second = np.split(np.random.default_rng(0).integers(10, 200, 350), [300, 310, 330])
     evaluated = []
-    probe = Probe(load(tiny(), n_threads=1, n_threads_batch=1, sfi=config), evaluated.append)
+    probe = open_probe(tiny(), config, on_tokens=evaluated.append)
 
     def answer(question):
         evaluated.clear()
@@ -122,17 +142,17 @@ def test_questions_after_one_earlier_turn_share_it_and_get_the_same_logits(tiny)
     alone = answer(second)
     answer(first)
     assert np.array_equal(answer(second), alone)
-    assert evaluated == [20, 3]
+    assert evaluated == [20, 1, 2]
     probe.begin(prompt.tolist(), SfiConfig.dense())
     answer(second)
-    assert evaluated == [16, 10, 20, 3]
+    assert evaluated == [16, 1, 9, 20, 1, 2]
 
 
 @pytest.mark.parametrize(("written", "right"), [("A: 12, 34", 1), ("A. 12; 34", 1), ("A: 13, 34", 0), ("A: 12, 35", 0)])
 def test_only_the_answers_in_a_reply_are_scored(tiny, monkeypatch, written, right):
-    probe = Probe(load(tiny()), lambda _: None)
-    trials = Trials({"f16": probe}, [], scorecard.Scorecard())
-    rows = np.eye(probe.llm.n_vocab())[trials.tokenize(written)[1:]]
+    probe = open_probe(tiny())
+    trials = Trials(probe.weights, {"f16": probe}, [], scorecard.Scorecard())
+    rows = np.eye(probe.weights.n_vocab)[trials.tokenize(written)[1:]]
     monkeypatch.setattr(trials, "_feed", lambda *_: ((row, False) for row in rows))
     trials.ask(Document("Text.", (), "", "prose"), [Case("multi-value", "Which?", "A:", " 12", ((",", " 34"),))])
     assert trials.n_right("multi-value") == right

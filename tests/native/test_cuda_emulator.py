@@ -9,6 +9,8 @@ import test_cuda_kernel
 import test_kernel
 from test_kernel import Case
 
+pytestmark = pytest.mark.slow
+
 SOURCES = cuda_tools.NATIVE / "cuda"
 BARRIERS = [
     f"{path.name}:{number}"
@@ -34,15 +36,21 @@ def run_cases(program):
 @pytest.fixture(scope="module")
 def sound():
     program = cuda_tools.build("runner")
-    run_cases(program)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SFI_EMULATOR_SKIP", "merge.cu:1")  # no barrier is there
+        run_cases(program)
     return program
 
 
 @pytest.mark.parametrize("barrier", BARRIERS)
-def test_the_cases_fail_without_any_one_barrier(sound, monkeypatch, barrier):
+def test_the_cases_fail_without_any_one_barrier(sound, monkeypatch, capfd, barrier):
     monkeypatch.setenv("SFI_EMULATOR_SKIP", barrier)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError) as failure:
         run_cases(sound)
+    said = capfd.readouterr().err
+    assert f"left out the barrier at {barrier}\n" in said
+    # A race gives a wrong result, or a wild index. Any other death of the runner proves nothing.
+    assert "the runner died" not in str(failure.value) or "AddressSanitizer" in said, said
 
 
 @pytest.mark.parametrize(

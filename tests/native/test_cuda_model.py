@@ -8,11 +8,10 @@ import cuda_tools
 import numpy as np
 import pytest
 from cuda_tools import REAL_GPU, Fault
-from engine_tools import SMALL, Watched, load, logits, random_tokens, run, step
+from engine_tools import SMALL, Watched, load, logits, open_probe, random_tokens, run, step
 
 import sfi_gguf
 from sfi_gguf.engine import native
-from sfi_gguf.measure.eval.probe import Probe
 
 Q8_0, Q4_0 = sfi_gguf.GGML_TYPE_Q8_0, sfi_gguf.GGML_TYPE_Q4_0
 ALL = {"n_gpu_layers": -1}
@@ -121,15 +120,16 @@ def test_a_step_runs_beside_its_cache_and_neither_allocates_nor_moves_it(gpu, mo
         assert gpu.bytes_moved < 8000  # the step, a token's activations and its logits; one layer's K is 65,000
 
 
-def test_a_batch_of_steps_needs_its_cache_in_host_memory_but_may_use_a_gpu_beside(model):
+def test_a_batch_of_steps_needs_its_cache_in_host_memory_but_may_use_a_gpu_beside(gpu, tiny):
     """As in `eval`, whose large products go to a GPU. Every candidate is selected."""
     sfi = sfi_gguf.SfiConfig(recent=16, min_selected=229, max_selected=229, echo=0, min_span=64, max_span=64)
     tokens = random_tokens(300)
 
     def steps(**options):
-        probe = Probe(model(sfi=sfi, **options), id)
-        probe.begin(tokens[:249], sfi)
-        rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in probe.steps(tokens[249:])), strict=True)
+        probe = open_probe(tiny(), sfi, n_threads=1, n_threads_batch=1, **options)
+        with closing(probe.weights), closing(probe.context):
+            probe.begin(tokens[:249], sfi)
+            rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in probe.steps(tokens[249:])), strict=True)
         assert sum(fast) == 50
         return rows
 

@@ -19,5 +19,9 @@ def n_read(result):
     return result.prompt_tokens - result.cached_tokens
 
 
+def slots(model):
+    return model._responder.pool.slots.all
+
+
 def contexts(model):
-    return [slot.context for slot in model._generator.pool.slots]
+    return [slot.context for slot in slots(model)]

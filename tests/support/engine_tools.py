@@ -1,6 +1,7 @@
 """Looks inside a running model: its logits, its selection, and the tensors that each SFI op really saw."""
 
 import ctypes
+import weakref
 from ctypes import c_bool, c_char, c_int, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 
@@ -13,6 +14,10 @@ from kernel_runner import FAST, SLOW, Step
 import sfi_gguf
 from sfi_gguf import SfiConfig
 from sfi_gguf.engine import native
+from sfi_gguf.engine.config import ContextConfig, KvTypes
+from sfi_gguf.engine.context import Context
+from sfi_gguf.engine.weights import Weights
+from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 
 # Small enough that a tiny model's 200 tokens outgrow the budget.
 SMALL = SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, min_span=4, max_span=9)
@@ -21,6 +26,19 @@ SMALL = SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, min_span
 def load(path, cls=None, **options):
     options = {"n_ctx": 512, "n_threads": 2, "n_threads_batch": 2, "verbose": False, "seed": 1, **options}
     return (cls or sfi_gguf.Llama)(path, **options)
+
+
+def open_probe(path, sfi=SMALL, *, size=512, on_tokens=id, n_gpu_layers=0, **params):
+    """An evaluation's driver, with its `weights`. `params` are set in llama_context_params."""
+    weights = Weights(path, n_gpu_layers=n_gpu_layers)
+    given = ContextConfig(sfi=sfi, n_threads=2, n_outputs=SCORED_BATCH).params(size, KvTypes())
+    for name, value in params.items():
+        setattr(given, name, value)
+    context = Context(weights.model, given, sfi, weights.piece)
+    probe = Probe(context, on_tokens)
+    probe.weights = weights
+    weakref.finalize(probe, lambda: (context.close(), weights.close()))
+    return probe
 
 
 def random_tokens(n, seed=0):

@@ -59,6 +59,9 @@ class Writer:
         """Whether a stop string was met."""
         return self._text.stopped
 
+    def is_end(self, token: int) -> bool:
+        return self._weights.is_end(token)
+
     def sample(self, ctx: int) -> int:
         """Chooses a token from the last logits of a llama_context, and accepts it."""
         try:
@@ -85,3 +88,9 @@ class Writer:
         if not chunks:
             return []
         return self._splitter.feed(chunks) if self._splitter else [Text("".join(chunk.text for chunk in chunks))]
+
+
+def plain_writer(weights: Weights, options: Options) -> Writer:
+    """For a reply that is all text, with no grammar."""
+    handle, _ = native.make("raw", weights.model, {})
+    return Writer(ReplyFormat(weights=weights, handle=handle, options=options, parsed=False))

@@ -17,27 +17,27 @@ _SAMPLE = 1 << 16  # characters
 _QUICK = 1 << 20  # characters that are tokenized without a thought
 
 
-def check_fits(n_tokens: int, budget: Capacity, *, about: str = "") -> None:
-    if n_tokens >= budget.n_ctx:
+def check_fits(n_tokens: int, capacity: Capacity, *, about: str = "") -> None:
+    if n_tokens >= capacity.n_ctx:
         raise ContextError(
-            f"the prompt is {about}{n_tokens:,} tokens, and the context holds {budget.n_ctx:,}; "
-            + budget.way_out(n_tokens),
+            f"the prompt is {about}{n_tokens:,} tokens, and the context holds {capacity.n_ctx:,}; "
+            + capacity.way_out(n_tokens),
             n_tokens,
-            budget.n_ctx,
+            capacity.n_ctx,
         )
 
 
-def refuse_huge(text: str, count_tokens: Callable[[str], int], budget: Capacity) -> None:
+def refuse_huge(text: str, count_tokens: Callable[[str], int], capacity: Capacity) -> None:
     """Tokenizing megabytes takes long and cannot be cancelled, so a text far too long is refused on a sample."""
     if len(text) > _QUICK:
         starts = range(0, len(text), len(text) // 16)
         sample = "".join(text[start : start + _SAMPLE // 16] for start in starts)
-        if (estimate := count_tokens(sample) * len(text) // len(sample)) > 2 * budget.n_ctx:
-            check_fits(estimate, budget, about="about ")
+        if (estimate := count_tokens(sample) * len(text) // len(sample)) > 2 * capacity.n_ctx:
+            check_fits(estimate, capacity, about="about ")
 
 
 def drop_oldest(
-    messages: Sequence[Message], render: Callable[[list[Message]], Prompt], budget: Capacity
+    messages: Sequence[Message], render: Callable[[list[Message]], Prompt], capacity: Capacity
 ) -> tuple[Prompt, int]:
     """Leaves out whole turns, but never the system messages at the start or the last turn. Returns how many messages.
 
@@ -65,17 +65,17 @@ def drop_oldest(
         later = [i for i in turns if i > head]
         stretches = itertools.groupby(later, key=lambda i: (offsets[i] - offsets[head]) // space)
         cuts = sorted({head, *(next(group) for stretch, group in stretches if stretch), *later[-1:]})
-        most = budget.n_ctx - min(REPLY_ROOM, space // 4)
+        most = capacity.n_ctx - min(REPLY_ROOM, space // 4)
         return cuts[min(bisect.bisect_left(cuts, True, key=lambda tail: length(head, tail) <= most), len(cuts) - 1)]
 
     head = tail = 0
-    if length(0, 0) > budget.n_ctx - min(REPLY_ROOM, budget.n_ctx // 4):
-        has_subject = len(turns) > 1 and sizes[0] == max(sizes) > budget.n_ctx
-        if has_subject and length(turns[1], turns[-1]) < budget.n_ctx - _LEAST_ROOM:
+    if length(0, 0) > capacity.n_ctx - min(REPLY_ROOM, capacity.n_ctx // 4):
+        has_subject = len(turns) > 1 and sizes[0] == max(sizes) > capacity.n_ctx
+        if has_subject and length(turns[1], turns[-1]) < capacity.n_ctx - _LEAST_ROOM:
             head = turns[1]
-            tail = cut(head, budget.n_ctx - length(n_system + 1, len(messages)))
+            tail = cut(head, capacity.n_ctx - length(n_system + 1, len(messages)))
         else:
-            head, tail = n_system, cut(n_system, budget.n_ctx)
+            head, tail = n_system, cut(n_system, capacity.n_ctx)
     if isinstance(prompt := rendered(head, tail), ContextError):
         raise prompt
     return prompt, tail - head

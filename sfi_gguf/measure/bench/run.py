@@ -13,25 +13,26 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from sfi_gguf.engine.config import ContextConfig
 from sfi_gguf.errors import SfiError
 from sfi_gguf.measure.bench import machine, timing
 from sfi_gguf.measure.bench.timing import Engine, Job, Timing
 from sfi_gguf.measure.loading import check_memory
 from sfi_gguf.models import check_model
-from sfi_gguf.policy import SfiConfig
+from sfi_gguf.policy import Kind, SfiConfig
 
 FORMAT_VERSION = 1
 BASE_DEPTH = 64  # the limit starts from stock's time here
 STOCK = (Engine("stock, flash attention off", None, flash_attn=False), Engine("stock, flash attention on", None))
 
-_READING_BATCH = 512  # Llama's default
+_STOCK_BATCH = 512  # llama.cpp's default
 _HOPELESS = 1.5  # a stock setting this much slower than the other in its first turn gets no more turns
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Benchmark:
     depths: tuple[int, ...]
     kv_types: tuple[str, ...]
     batches: tuple[int, ...]
@@ -40,6 +41,16 @@ class Settings:
     rounds: int
     read: str  # which engines really read the prompt: "none", "ours" or "all"
     seconds: float = 3.0
+
+    def reads(self, engine: Engine) -> bool:
+        return self.read == "all" or (self.read == "ours" and engine.flash_attn)
+
+    def config(self, engine: Engine) -> ContextConfig:
+        """Ours is a chat's. Stock may hold a logit for each row, head and token of a batch, so its batch is cut."""
+        if engine.sfi:
+            return ContextConfig(sfi=engine.sfi, n_threads=self.threads)
+        n_batch = _STOCK_BATCH if self.reads(engine) else max([2, *self.batches])
+        return ContextConfig(sfi=None, n_threads=self.threads, n_batch=n_batch, flash_attn=engine.flash_attn)
 
 
 def engines(kv_types: tuple[str, ...]) -> list[Engine]:
@@ -53,48 +64,49 @@ def engines(kv_types: tuple[str, ...]) -> list[Engine]:
 
 
 def run(
-    model: Path, text: str, settings: Settings, scratch: Path, progress: Callable[[str, float], None]
+    model: Path, text: str, benchmark: Benchmark, scratch: Path, progress: Callable[[str, float], None]
 ) -> dict[str, Any]:
     """The report that `--json` prints. `progress` hears what is running, and the share of the work that is done."""
-    stock_batch = _READING_BATCH if settings.read == "all" else max(settings.batches, default=1)
-    check_memory(check_model(model), max(settings.depths), stock_batch=stock_batch)
-    n_turns = settings.rounds * (len(settings.depths) * len(engines(settings.kv_types)) + len(STOCK))
+    check_model(model)
+    for engine in engines(benchmark.kv_types):
+        check_memory(model, benchmark.config(engine), max(benchmark.depths), [engine.kv_type])
+    n_turns = benchmark.rounds * (len(benchmark.depths) * len(engines(benchmark.kv_types)) + len(STOCK))
     turns_done = itertools.count()
 
     def take_turns(depth: int, players: list[Engine], batches: tuple[int, ...]) -> dict[Engine, list[Timing]]:
         results: dict[Engine, list[Timing]] = {engine: [] for engine in players}
-        for turn in range(settings.rounds):
+        for turn in range(benchmark.rounds):
             for engine in players:
                 progress(f"{depth:,} tokens: {engine.name}", next(turns_done) / n_turns)
                 if turn == 0 or not _is_hopeless(engine, results):
-                    reads = settings.read == "all" or (settings.read == "ours" and engine.flash_attn)
+                    state_file = scratch / f"{depth}-{engine.kv_type}-{engine.flash_attn}.kv"
                     job = Job(
                         model=model,
                         engine=engine,
                         text=text,
                         depth=depth,
-                        threads=settings.threads,
-                        steps=settings.steps,
-                        seconds=settings.seconds,
+                        config=benchmark.config(engine),
+                        steps=benchmark.steps,
+                        seconds=benchmark.seconds,
                         batches=batches if turn == 0 and not engine.is_sparse else (),
-                        state_file=scratch / f"{depth}-{engine.kv_type}-{engine.flash_attn}.kv" if reads else None,
+                        state_file=state_file if benchmark.reads(engine) else None,
                     )
                     results[engine].append(_in_own_process(timing.run, job))
         for state_file in scratch.glob("*.kv"):
             state_file.unlink()
         return results
 
-    bandwidth = _in_own_process(machine.read_bandwidth, settings.threads)
+    bandwidth = _in_own_process(machine.read_bandwidth, benchmark.threads)
     base_seconds = min(1 / _speed(turns) for turns in take_turns(BASE_DEPTH, list(STOCK), ()).values())
-    measured = {depth: take_turns(depth, engines(settings.kv_types), settings.batches) for depth in settings.depths}
-    bandwidth = max(bandwidth, _in_own_process(machine.read_bandwidth, settings.threads))
+    measured = {depth: take_turns(depth, engines(benchmark.kv_types), benchmark.batches) for depth in benchmark.depths}
+    bandwidth = max(bandwidth, _in_own_process(machine.read_bandwidth, benchmark.threads))
     return {
         "format_version": FORMAT_VERSION,
         "model": model.name,
         "cpu": machine.cpu_name(),
-        "threads": settings.threads,
-        "kernel": next(iter(measured[settings.depths[0]].values()))[0].kernel,
-        "read": settings.read,
+        "threads": benchmark.threads,
+        "kernel": next(iter(measured[benchmark.depths[0]].values()))[0].kernel,
+        "read": benchmark.read,
         "bandwidth": bandwidth,
         "base_seconds": base_seconds,
         "depths": [summarize(depth, results, base_seconds, bandwidth) for depth, results in measured.items()],
@@ -112,8 +124,8 @@ def summarize(depth: int, results: dict[Engine, list[Timing]], base_seconds: flo
         first = turns[0]
         steps = [step for turn in turns for step in turn.steps]
         seconds = np.array([step.seconds for step in steps])
-        slow = [step.seconds for step in steps if step.kind == "slow"]
-        fast = [step for step in steps if step.kind == "fast"]
+        slow = [step.seconds for step in steps if step.kind == Kind.SLOW]
+        fast = [step for step in steps if step.kind == Kind.FAST]
         speed, speeds = _speed(turns), [_speed([turn]) for turn in turns]
         limit = 1 / (base_seconds + first.kv_bytes_read / bandwidth) if engine.sfi else None
         rows.append(

@@ -1,19 +1,24 @@
-"""Times one engine at one depth, through `create_completion`. The benchmark runs each of these in its own process."""
+"""Times one engine at one depth, as a chat drives it. The benchmark runs each of these in its own process."""
 
 from __future__ import annotations
 
 import time
+from collections import deque
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
 
-from sfi_gguf._llama_cpp import llama_cpp
-from sfi_gguf.engine import Llama, native
+from sfi_gguf.chat.output.writer import Writer, plain_writer
+from sfi_gguf.engine import backend
+from sfi_gguf.engine.checkpoints import Checkpoints
+from sfi_gguf.engine.config import ContextConfig
+from sfi_gguf.engine.context import Context
+from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import ModelError
 from sfi_gguf.measure.bench.machine import peak_memory
-from sfi_gguf.measure.loading import load
-from sfi_gguf.policy import SfiConfig
+from sfi_gguf.measure.loading import open_context
+from sfi_gguf.policy import Kind, SfiConfig
 
 _MIN_STEPS = 4
 _QUESTION_TOKENS = 16  # read before SFI's reply, so that its first selection pools as many queries as a real one
@@ -37,7 +42,7 @@ class Job:
     engine: Engine
     text: str
     depth: int
-    threads: int
+    config: ContextConfig
     steps: int
     seconds: float  # a dense engine's steps are all alike, so it stops after this long
     batches: tuple[int, ...]  # prompt batches to time
@@ -48,7 +53,7 @@ class Job:
 class Step:
     seconds: float
     native_seconds: float  # in llama.cpp's decode and sampler
-    kind: str
+    kind: Kind
 
 
 @dataclass
@@ -63,96 +68,63 @@ class Timing:
     kernel: str | None = None
 
 
-class _Script:
-    """Lets the model sample as usual, then makes it say the text's next token instead, and notes the times."""
-
-    def __init__(self, llm: Llama, tokens: list[int]) -> None:
-        self.steps: list[Step] = []
-        self._llm = llm
-        self._tokens = iter(tokens)
-        self._sample, self._decode = llm.sample, llm._ctx.decode
-        self._native = 0.0
-        self._last: tuple[float, Any] | None = None
-        llm.sample, llm._ctx.decode = self.sample, self.decode
-
-    def decode(self, batch: Any) -> None:
-        start = time.perf_counter()
-        self._decode(batch)
-        self._native += time.perf_counter() - start
-
-    def sample(self, **options: Any) -> int:
-        start = time.perf_counter()
-        self._sample(**options)
-        now = time.perf_counter()
-        stats = self._llm.sfi_stats
-        if self._last:
-            taken = stats - self._last[1]
-            kind = "fast" if taken.fast_steps else "slow" if taken.slow_steps else "dense"
-            self.steps.append(Step(now - self._last[0], self._native + now - start, kind))
-        self._native, self._last = 0.0, (time.perf_counter(), stats)
-        return next(self._tokens)
-
-
 def run(job: Job) -> Timing:
-    engine = job.engine
-    n_prompt = job.depth + (_QUESTION_TOKENS if engine.is_sparse else 1)
     n_ctx = job.depth + max([*job.batches, _QUESTION_TOKENS + job.steps + 2])
-    options = {"sfi": engine.sfi, "flash_attn": engine.flash_attn, "n_ctx": n_ctx}
-    llm = load(job.model, threads=job.threads, kv_type=engine.kv_type, **options)
-    if engine.sfi and llm.sfi_stats.kernel is None:
-        raise ModelError(f"SFI does not cover {job.model.name} ({llm.sfi_stats.reason}), so there is nothing to time")
+    with (
+        backend.logged(),
+        closing(Weights(job.model)) as weights,
+        closing(open_context(weights, job.config, n_ctx, job.engine.kv_type)) as context,
+        closing(plain_writer(weights, {})) as writer,
+    ):
+        tokens = list(islice(cycle(weights.tokenize(job.text, special=False)), n_ctx))
+        timing = Timing(kernel=context.stats.kernel)
+        context.decode(tokens[:2])  # pages the weights in
+        context.clear()
+        timing.read_seconds = _reach_depth(context, tokens[: job.depth], job.state_file)
+        for size in job.batches:
+            timing.prompt_speeds[size] = size / _read(context, tokens[: job.depth + size])
+            context.rewind(job.depth)
 
-    tokens = list(islice(cycle(llm.tokenize(job.text.encode(), add_bos=False)), n_ctx))
-    timing = Timing(kernel=llm.sfi_stats.kernel)
-    llm.eval(tokens[:2])  # pages the weights in
-    llm._ctx.kv_cache_clear()
-    llm.reset()
-    timing.read_seconds = _reach_depth(llm, tokens[: job.depth], job.state_file)
-
-    for size in job.batches:
-        start = time.perf_counter()
-        llm.eval(tokens[job.depth : job.depth + size])
-        timing.prompt_speeds[size] = size / (time.perf_counter() - start)
-        llm.n_tokens = job.depth
-
-    # Every engine decodes the same tokens, whatever the length of its question.
-    script = _Script(llm, tokens[job.depth + _QUESTION_TOKENS :])
-    before = llm.sfi_stats
-    for _ in llm.create_completion(tokens[:n_prompt], max_tokens=job.steps + 1, stream=True):
-        all_alike = len(script.steps) >= _MIN_STEPS and script.steps[-1].kind == "dense"
-        if all_alike and sum(step.seconds for step in script.steps) > job.seconds:
-            break
-
-    timing.steps = script.steps
-    if llm._stepper:
-        status = llm._stepper.status
-        timing.kv_bytes = job.depth * status.row_bytes
-        timing.kv_bytes_read = (llm.sfi_stats - before).rows_read_share * timing.kv_bytes
-        timing.sfi_bytes = status.state_bytes
-    timing.peak_memory = peak_memory()
-    llm.close()
+        _read(context, tokens[: job.depth + (_QUESTION_TOKENS if job.engine.is_sparse else 1)])
+        before = context.stats
+        # Every engine decodes the same tokens, whatever the length of its question.
+        timing.steps = _write(context, writer, tokens[job.depth + _QUESTION_TOKENS :][: job.steps], job.seconds)
+        timing.kv_bytes = job.depth * context.status.row_bytes
+        timing.kv_bytes_read = (context.stats - before).rows_read_share * timing.kv_bytes
+        timing.sfi_bytes = context.status.state_bytes
+        timing.peak_memory = peak_memory()
     return timing
 
 
-def _reach_depth(llm: Llama, tokens: list[int], state_file: Path | None) -> float | None:
+def _read(context: Context, prompt: list[int]) -> float:
+    start = time.perf_counter()
+    deque(context.read(prompt), maxlen=0)
+    return time.perf_counter() - start
+
+
+def _write(context: Context, writer: Writer, tokens: list[int], seconds: float) -> list[Step]:
+    """The model samples as usual, and is then made to say the text's next token instead."""
+    steps, began = [], time.perf_counter()
+    for token in tokens:
+        start, decoding = time.perf_counter(), context.native_seconds
+        writer.feed(token)
+        (kind,) = context.step([token])
+        decoded = time.perf_counter()
+        writer.sample(context.ctx)
+        end = time.perf_counter()
+        steps.append(Step(end - start, context.native_seconds - decoding + end - decoded, kind))
+        if kind == Kind.DENSE and len(steps) >= _MIN_STEPS and end - began > seconds:
+            break
+    return steps
+
+
+def _reach_depth(context: Context, tokens: list[int], state_file: Path | None) -> float | None:
     """Returns the seconds spent on reading, if the prompt was really read."""
-    if llama_cpp.llama_model_is_hybrid(llm.model):
-        raise ModelError("bench has to rewind the context, which a hybrid model cannot do; time it with `chat`")
     if state_file and not state_file.exists():
-        start = time.perf_counter()
-        llm.eval(tokens)
-        seconds = time.perf_counter() - start
-        if not llama_cpp.llama_state_save_file(llm.ctx, bytes(state_file), None, 0):
+        seconds = _read(context, tokens)
+        if not context.save(state_file):
             raise OSError(f"cannot write {state_file}; free some disk space")
         return seconds
-
-    if state_file:
-        n_loaded = llama_cpp.ctypes.c_size_t()
-        reached = llama_cpp.llama_state_load_file(llm.ctx, bytes(state_file), None, 0, n_loaded)
-    else:
-        reached = native.fill_cache(llm.ctx, len(tokens))
-    if not reached:
+    if not (context.load(state_file, tokens, Checkpoints()) if state_file else context.fill(tokens)):
         raise ModelError("this model's cache cannot be filled in place; use --read all")
-    llm.input_ids[: len(tokens)] = tokens
-    llm.n_tokens = len(tokens)
     return None

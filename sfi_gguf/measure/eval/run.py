@@ -11,13 +11,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from sfi_gguf.engine import backend
+from sfi_gguf.engine.config import ContextConfig
+from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
-from sfi_gguf.kv.footprint import trained_length
 from sfi_gguf.measure.eval import policies, tasks
-from sfi_gguf.measure.eval.probe import Probe
+from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 from sfi_gguf.measure.eval.scorecard import Scorecard
 from sfi_gguf.measure.eval.trials import LONG_REPLY, Trials
-from sfi_gguf.measure.loading import check_memory, load
+from sfi_gguf.measure.loading import check_memory, open_context
 from sfi_gguf.models import check_model
 from sfi_gguf.policy import SfiConfig
 
@@ -28,7 +30,7 @@ _CODE_TASKS = {"code", "rename"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Evaluation:
     depth: int
     seed: int
     policies: tuple[str, ...]
@@ -41,25 +43,27 @@ class Settings:
     threads: int
 
 
-def run(model: Path, prose: str, settings: Settings, progress: Callable[[str, float], None]) -> dict[str, Any]:
+def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str, float], None]) -> dict[str, Any]:
     """The report that `--json` prints. `progress` hears what is running, and the share of the work that is done.
 
     Ctrl-C ends the run, and the report then has what was finished.
     """
-    chosen = [policy for name in settings.policies for policy in policies.named(name, settings.depth)]
+    chosen = [policy for name in evaluation.policies for policy in policies.named(name, evaluation.depth)]
     kv_types = dict.fromkeys([policies.DENSE.kv_type, *(policy.kv_type for policy in chosen)])
-    n_ctx = _context_length(model, settings, len(kv_types))
+    n_ctx = _context_length(model, evaluation)
     most = max(policy.config.selected(n_ctx) for policy in chosen)
+    roomy = SfiConfig(min_selected=most, max_selected=most)
+    config = ContextConfig(sfi=roomy, n_threads=evaluation.threads, n_outputs=SCORED_BATCH)
+    check_memory(model, config, n_ctx, kv_types)
 
     card = Scorecard()
     meter = _Meter(progress)
-    with ExitStack() as stack:
-        probes = {}
-        for kv_type in kv_types:
-            roomy = SfiConfig(min_selected=most, max_selected=most)
-            llm = load(model, sfi=roomy, n_ctx=n_ctx, kv_type=kv_type, threads=settings.threads)
-            probes[kv_type] = Probe(stack.enter_context(closing(llm)), meter.count)
-        work = _plan(Trials(probes, chosen, card), prose, settings, len(chosen))
+    with backend.logged(), closing(Weights(model)) as weights, ExitStack() as stack:
+        probes = {
+            name: Probe(stack.enter_context(closing(open_context(weights, config, n_ctx, name))), meter.count)
+            for name in kv_types
+        }
+        work = _plan(Trials(weights, probes, chosen, card), prose, evaluation, len(chosen))
         complete = False
         try:
             meter.run(work)
@@ -71,22 +75,19 @@ def run(model: Path, prose: str, settings: Settings, progress: Callable[[str, fl
     return {
         "format_version": FORMAT_VERSION,
         "model": model.name,
-        "depth": settings.depth,
-        "seed": settings.seed,
+        "depth": evaluation.depth,
+        "seed": evaluation.seed,
         "complete": complete,
         "policies": [policies.DENSE.name, *(policy.name for policy in chosen)],
         "results": card.results(),
     }
 
 
-def _context_length(model: Path, settings: Settings, n_contexts: int) -> int:
-    header = check_model(model)
-    beyond = max(_ROOM, settings.tokens + 128)
-    if settings.depth + beyond > (trained := trained_length(header)):
+def _context_length(model: Path, evaluation: Evaluation) -> int:
+    beyond = max(_ROOM, evaluation.tokens + 128)
+    if evaluation.depth + beyond > (trained := check_model(model).trained_length):
         raise InputError(f"the model was trained on {trained:,} tokens; use --depth {trained - beyond} or less")
-    n_ctx = max(settings.depth + beyond, settings.reply + _ROOM if LONG_REPLY in settings.tasks else 0)
-    check_memory(header, n_ctx, n_contexts=n_contexts)
-    return n_ctx
+    return max(evaluation.depth + beyond, evaluation.reply + _ROOM if LONG_REPLY in evaluation.tasks else 0)
 
 
 @dataclass(frozen=True)
@@ -96,29 +97,29 @@ class _Work:
     run: Callable[[], None]
 
 
-def _plan(trials: Trials, prose: str, settings: Settings, n_policies: int) -> list[_Work]:
+def _plan(trials: Trials, prose: str, evaluation: Evaluation, n_policies: int) -> list[_Work]:
     """Makes every document first, so that a text that is too short is refused before the long part."""
 
     def ask(document: tasks.Document, cases: list[tasks.Case]) -> None:
-        if settings.enough is None or trials.n_right(cases[0].task) < settings.enough:
+        if evaluation.enough is None or trials.n_right(cases[0].task) < evaluation.enough:
             trials.ask(document, cases)
 
     def count(text: str) -> int:
         return len(trials.tokenize(text))
 
-    wanted = set(settings.tasks)
+    wanted = set(evaluation.tasks)
     work = []
-    for index in range(settings.documents):
-        seed = settings.seed * 1000 + index
+    for index in range(evaluation.documents):
+        seed = evaluation.seed * 1000 + index
         makers = [partial(tasks.prose_document, prose)] if wanted - _CODE_TASKS - {LONG_REPLY} else []
         makers += [partial(tasks.code_document)] if wanted & _CODE_TASKS else []
         for make in makers:
-            document = make(count=count, depth=settings.depth, seed=seed, cases_per_task=settings.cases)
-            to_read = settings.depth
+            document = make(count=count, depth=evaluation.depth, seed=seed, cases_per_task=evaluation.cases)
+            to_read = evaluation.depth
             if document.continuation_task in wanted:
-                cost = to_read + (n_policies + 1) * settings.tokens
+                cost = to_read + (n_policies + 1) * evaluation.tokens
                 work.append(
-                    _Work(document.continuation_task, cost, partial(trials.continue_text, document, settings.tokens))
+                    _Work(document.continuation_task, cost, partial(trials.continue_text, document, evaluation.tokens))
                 )
                 to_read = 0
             for cases in _in_turns([case for case in document.cases if case.task in wanted]):
@@ -127,9 +128,9 @@ def _plan(trials: Trials, prose: str, settings: Settings, n_policies: int) -> li
                 work.append(_Work(cases[0].task, cost, partial(ask, document, cases)))
                 to_read = 0
         if LONG_REPLY in wanted:
-            cost = (n_policies + 1) * settings.reply
-            work.append(_Work(LONG_REPLY, cost, partial(trials.write_long_reply, settings.reply, seed)))
-            given = tasks.given_reply(prose, count=count, tokens=settings.reply, seed=seed)
+            cost = (n_policies + 1) * evaluation.reply
+            work.append(_Work(LONG_REPLY, cost, partial(trials.write_long_reply, evaluation.reply, seed)))
+            given = tasks.given_reply(prose, count=count, tokens=evaluation.reply, seed=seed)
             work.append(_Work(LONG_REPLY, cost, partial(trials.follow_long_reply, given)))
     return work
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sfi_gguf._llama_cpp import llama_cpp
+from sfi_gguf.chat.output.writer import plain_writer
+from sfi_gguf.engine.context import Logits
+from sfi_gguf.engine.weights import Weights
 from sfi_gguf.kv.prefix import common_length
 from sfi_gguf.measure.eval.estimates import compact, kl_divergence, looping
 from sfi_gguf.measure.eval.policies import DENSE, Policy
-from sfi_gguf.measure.eval.probe import Logits, Probe
+from sfi_gguf.measure.eval.probe import Probe
 from sfi_gguf.measure.eval.scorecard import Scorecard
 from sfi_gguf.measure.eval.tasks import Case, Document
 from sfi_gguf.measure.eval.turns import Turns
@@ -22,7 +23,6 @@ LONG_REPLY = "long-reply"
 COPYING = ("quote", "rename")  # also scored token by token
 
 _LONG_PROMPT = "Write a very long story, with many chapters, about a cartographer who maps an unknown coast."
-_TEMPERATURE, _TOP_K = 0.8, 40
 _SCORED_EVERY = 4  # of a long reply's tokens, since their logits are kept until dense attention has read them
 _LOOP_WINDOW = 100
 
@@ -40,15 +40,15 @@ def _compare(reference: list[Any], steps: Iterator[tuple[Logits, bool]]) -> tupl
 class Trials:
     """`probes` has a context for each KV type. Dense attention over f16 is the reference."""
 
-    def __init__(self, probes: dict[str, Probe], policies: list[Policy], card: Scorecard) -> None:
+    def __init__(self, weights: Weights, probes: dict[str, Probe], policies: list[Policy], card: Scorecard) -> None:
         self._probes = probes
         self._policies = policies
         self._card = card
-        self._llm = probes[DENSE.kv_type].llm
-        self._turns = Turns(Path(self._llm.model_path))
+        self._weights = weights
+        self._turns = Turns(weights)
 
     def tokenize(self, text: str) -> list[int]:
-        return list(self._llm.tokenize(text.encode(), add_bos=False))
+        return self._weights.tokenize(text, special=False)
 
     def continue_text(self, document: Document, n_tokens: int) -> None:
         whole = self._turns.first(document.text + document.continuation)
@@ -81,7 +81,7 @@ class Trials:
         return self._card.total(task, "exact match", DENSE.name)
 
     def write_long_reply(self, n_tokens: int, seed: int) -> None:
-        """Each policy writes its own reply, with the same random numbers, and dense attention then reads it."""
+        """Each policy writes its own reply with the chat's sampler, and dense attention then reads it."""
         prompt = self._turns.first(_LONG_PROMPT)
         dense_reply, _ = self._write(DENSE, prompt, [], n_tokens, seed)
 
@@ -166,10 +166,10 @@ class Trials:
             probe.begin_after(prompt, *turn, policy.config)
         else:
             probe.begin(prompt, policy.config)
-        before = probe.llm.sfi_stats
+        before = probe.context.stats
         yield from probe.steps(tokens)
         if task:
-            self._card.add_cost(task, policy.name, probe.llm.sfi_stats - before)
+            self._card.add_cost(task, policy.name, probe.context.stats - before)
 
     def _write(
         self, policy: Policy, prompt: list[int], given: list[int], n_tokens: int, seed: int
@@ -178,22 +178,18 @@ class Trials:
         probe = self._probes[policy.kv_type]
         history = prompt + given
         probe.begin(history[:-1], policy.config)
-        before = probe.llm.sfi_stats
+        before = probe.context.stats
+        writer = plain_writer(self._weights, {"seed": seed % (2**32 - 1)})
+        ends = list(filter(self._weights.is_end, range(self._weights.n_vocab)))
         kept, fast = {}, []
         for position in range(len(given), n_tokens):
             logits, is_fast = next(probe.steps(history[-1:]))
             fast.append(is_fast)
             if policy != DENSE and position % _SCORED_EVERY == 0:
                 kept[position] = compact(logits)
-            history.append(self._draw(logits, np.random.default_rng([seed, position])))
+            logits[ends] = -np.inf  # the sampler reads this very row
+            history.append(writer.sample(probe.context.ctx))
         if policy != DENSE:
             self._card.add_tokens(LONG_REPLY, "on fast steps", policy.name, fast)
-            self._card.add_cost(LONG_REPLY, policy.name, probe.llm.sfi_stats - before)
+            self._card.add_cost(LONG_REPLY, policy.name, probe.context.stats - before)
         return history[len(prompt) :], kept
-
-    def _draw(self, logits: Logits, rng: np.random.Generator) -> int:
-        """Top-k sampling that never ends the reply. With Gumbel noise for each token, near-equal logits draw alike."""
-        best = np.argpartition(logits, -_TOP_K)[-_TOP_K:]
-        best = best[[not llama_cpp.llama_vocab_is_eog(self._llm._model.vocab, int(token)) for token in best]]
-        noise = -np.log(-np.log(np.maximum(rng.random(len(logits))[best], 1e-300)))
-        return int(best[np.argmax(logits[best] / _TEMPERATURE + noise)])

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
-from pathlib import Path
-
 from sfi_gguf.chat.prompt.template import Template
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.kv.prefix import common_length
 
 
 class Turns:
-    def __init__(self, model: Path) -> None:
-        vocabulary = Weights(model, vocab_only=True)
-        weakref.finalize(self, vocabulary.close)
-        self._template = Template(vocabulary)
+    def __init__(self, weights: Weights) -> None:
+        self._template = Template(weights)
 
     def first(self, question: str) -> list[int]:
         """From the start of a chat to the start of the first reply."""

@@ -4,7 +4,7 @@
 // barrier, so without a barrier one reads what another has not yet written, or has overwritten. Blocks, warps and lanes
 // come forwards, backwards or shuffled. Shared memory starts as NaNs, and ASan guards its end.
 //
-// SFI_EMULATOR_SKIP=FILE:LINE leaves out the barrier there, for tests of the tests.
+// SFI_EMULATOR_SKIP=FILE:LINE leaves out the barrier there and says so, for tests of the tests.
 #include "blocks.h"
 
 #include <algorithm>
@@ -136,7 +136,11 @@ void run_warp(unsigned first) {
 
 bool is_skipped(Site site) {
     static const char * const skip = std::getenv("SFI_EMULATOR_SKIP");
-    return skip && std::strrchr(site.file, '/') + (":" + std::to_string(site.line)) == std::string("/") + skip;
+    if (!skip || std::strrchr(site.file, '/') + (":" + std::to_string(site.line)) != std::string("/") + skip) {
+        return false;
+    }
+    [[maybe_unused]] static const int said = std::fprintf(stderr, "left out the barrier at %s\n", skip);
+    return true;
 }
 
 } // namespace

@@ -1,0 +1,46 @@
+// A context's memory, from llama.cpp's own account of its buffers.
+#include "accept.h"
+#include "context.h"
+#include "llama-context.h"
+#include "llama-kv-cache.h"
+#include "llama-model.h"
+#include "sfi.h"
+
+namespace {
+
+// Repacked weights are not `is_host`, but belong to the CPU's device.
+bool is_on_gpu(ggml_backend_buffer_type_t type) {
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
+    return device && !ggml_backend_buft_is_host(type) && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU;
+}
+
+int64_t total(const std::map<ggml_backend_buffer_type_t, size_t> & sizes) {
+    int64_t sum = 0;
+    for (const auto & entry : sizes) {
+        sum += int64_t(entry.second);
+    }
+    return sum;
+}
+
+} // namespace
+
+void sfi_get_footprint(llama_context * ctx, sfi_footprint * footprint) {
+    *footprint = {};
+    for (const auto & [type, bytes] : ctx->memory_breakdown()) {
+        footprint->weights[is_on_gpu(type)] += int64_t(bytes.model);
+        footprint->context[is_on_gpu(type)] += int64_t(bytes.context + bytes.compute);
+    }
+    if (const auto & ours = ctx->get_cparams().sfi) {
+        for (const auto & [type, bytes] : ours->memory_breakdown()) {
+            footprint->context[is_on_gpu(type)] += int64_t(bytes);
+        }
+    }
+
+    const llama_model & model = ctx->get_model();
+    if (llama_model_is_recurrent(&model) || llama_model_is_hybrid(&model) || llama_model_n_swa(&model) > 0) {
+        const llama_memory_i * memory = ctx->get_memory();
+        const llama_kv_cache * global = sfi::find_caches(ctx->get_memory()).global;
+        footprint->checkpoint =
+            (memory ? total(memory->memory_breakdown()) : 0) - (global ? total(global->memory_breakdown()) : 0);
+    }
+}

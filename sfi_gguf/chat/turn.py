@@ -1,0 +1,94 @@
+"""One reply, on the worker thread: read what is new in the prompt, then sample and step."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from sfi_gguf.chat.events import FinishReason, Piece, Reasoning, Result, Text, ToolCall
+from sfi_gguf.chat.output.writer import Writer
+from sfi_gguf.chat.reply import UNSTARTED, Channel, Progress
+from sfi_gguf.errors import ModelError
+from sfi_gguf.kv.slots import Slot, Slots
+
+_log = logging.getLogger("sfi_gguf")
+
+
+class Turn:
+    """`slot` holds a start of `prompt`. `pause` is called between batches and between steps."""
+
+    def __init__(
+        self, slots: Slots, slot: Slot, prompt: list[int], channel: Channel, pause: Callable[[], None]
+    ) -> None:
+        self._slots = slots
+        self._slot = slot
+        self._context = slot.context
+        self._tokens = list(prompt)  # and then the reply
+        self._channel = channel
+        self._pause = pause
+        self._pieces: list[Piece] = []
+
+    def run(self, writer: Writer, max_tokens: int | None, began: float, *, starts_turn: bool) -> Result:
+        n_prompt, n_cached, before = len(self._tokens), len(self._context.tokens), self._context.stats
+        self._channel.put(Progress(0, n_prompt - n_cached))
+        result = self._write(writer, max_tokens, began) if self._read(starts_turn) else UNSTARTED
+        return replace(result, prompt_tokens=n_prompt, cached_tokens=n_cached, sfi=self._context.stats - before)
+
+    def _read(self, starts_turn: bool) -> bool:
+        """False if it was cancelled."""
+        start = len(self._context.tokens)
+        for n_done in self._context.read(self._tokens, self._channel.cancelled, starts_turn=starts_turn):
+            self._channel.put(Progress(n_done - start, len(self._tokens) - start))
+            self._pause()
+        return not self._channel.cancelled.value
+
+    def _write(self, writer: Writer, max_tokens: int | None, began: float) -> Result:
+        token = writer.sample(self._context.ctx)
+        first = last = time.perf_counter()
+        n_written = 0
+        finish: FinishReason = "stop"
+        while not writer.is_end(token):
+            n_written, last = n_written + 1, time.perf_counter()
+            self._emit(writer.feed(token))
+            if writer.stopped:
+                break
+            if cut := "length" if n_written == max_tokens else self._advance(token):
+                finish = cut
+                break
+            token = writer.sample(self._context.ctx)
+        self._emit(writer.finish(finish == "stop"))
+
+        calls = tuple(piece for piece in self._pieces if isinstance(piece, ToolCall))
+        return replace(
+            UNSTARTED,
+            text="".join(piece.text for piece in self._pieces if isinstance(piece, Text)),
+            reasoning="".join(piece.text for piece in self._pieces if isinstance(piece, Reasoning)),
+            tool_calls=calls,
+            finish_reason="tool_calls" if calls and finish == "stop" else finish,
+            reply_tokens=n_written,
+            prompt_seconds=first - began,
+            reply_seconds=last - first if n_written > 1 else 0.0,
+        )
+
+    def _emit(self, pieces: list[Piece]) -> None:
+        self._pieces += pieces
+        for piece in pieces:
+            self._channel.put(piece)
+
+    def _advance(self, token: int) -> FinishReason | None:
+        """Evaluates the token just written, or says why the reply ends with it."""
+        self._tokens.append(token)
+        self._pause()
+        if self._channel.cancelled.value:
+            return "cancelled"
+        try:
+            if not self._slots.reserve(self._slot, len(self._tokens) + 1):
+                return "context"
+        except (ModelError, MemoryError) as error:
+            _log.warning("the context could not grow: %s", error)
+            return "context"
+        if len(self._context.tokens) < len(self._tokens) - 1:  # it has moved to other KV types
+            return None if self._read(starts_turn=True) else "cancelled"
+        return None if self._context.step([token], self._channel.cancelled) else "cancelled"
