@@ -18,11 +18,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tabulate import tabulate
+
 from sfi_gguf.chat.events import Result, Text
 from sfi_gguf.chat.model import Model
 from sfi_gguf.cli.options import MODEL_HELP, positive_int, thread_count
 from sfi_gguf.engine.host import default_threads
-from sfi_gguf.measure import corpus, table
+from sfi_gguf.measure import corpus
 from sfi_gguf.measure.bench import machine, shapes
 from sfi_gguf.server import Server, Settings, listen
 
@@ -92,7 +94,7 @@ def render(speeds: list[tuple[float, float]]) -> str:
     figures = [(direct, served, served / direct) for direct, served in speeds]
     labelled = [*enumerate(figures, 1), ("median", tuple(map(statistics.median, zip(*figures, strict=True))))]
     rows = [[str(label), f"{direct:.1f}", f"{served:.1f}", f"{kept:.1%}"] for label, (direct, served, kept) in labelled]
-    return table.render([["Round", "Library tokens/s", "HTTP tokens/s", "Kept"], *rows])
+    return tabulate(rows, ["Round", "Library tokens/s", "HTTP tokens/s", "Kept"], disable_numparse=True)
 
 
 def main() -> None:

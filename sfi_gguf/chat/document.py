@@ -22,8 +22,6 @@ File: TypeAlias = str | os.PathLike[str] | Document
 
 def attach(files: Iterable[File], text: str) -> str:
     """A user message: the files, then `text`, so that another question about them reuses what was read."""
-    if isinstance(files, str | os.PathLike | Document):
-        files = [files]
     documents = [as_document(file) for file in files]
     if len(documents) == 1:  # without its name, the prompt cache also knows a copy of it, or the same text from a pipe
         parts = [documents[0].text]

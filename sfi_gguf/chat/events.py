@@ -1,12 +1,9 @@
 """What a reply is made of: pieces as they are written, then one result."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-if TYPE_CHECKING:
-    from sfi_gguf.engine import SfiStats
+from sfi_gguf.engine import SfiStats
 
 # As in OpenAI's chat API: role, content, and perhaps reasoning_content, tool_calls, tool_call_id or name.
 Message: TypeAlias = dict[str, Any]

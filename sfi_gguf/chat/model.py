@@ -154,18 +154,15 @@ def responder_of(model: Model) -> Responder:
 def _check(requested: Requested, sfi: object) -> None:
     if not isinstance(sfi, SfiConfig | None):
         raise InputError(f"sfi must be an SfiConfig or None, not {sfi!r}")
-    for name, value, kind, low, high in (
-        ("n_ctx", requested.n_ctx, int, 2, _INT32),
-        ("n_gpu_layers", requested.n_gpu_layers, int, -_INT32, _INT32),
-        ("rope_scale", requested.rope.scale, float, 0.01, 1024),
-        ("yarn_orig_ctx", requested.rope.yarn_orig_ctx, int, 0, _INT32),
+    rope = requested.rope
+    for name, value, check in (
+        ("n_ctx", requested.n_ctx, partial(check_number, kind=int, low=2, high=_INT32)),
+        ("n_gpu_layers", requested.n_gpu_layers, partial(check_number, kind=int, low=-_INT32, high=_INT32)),
+        ("rope_scale", rope.scale, partial(check_number, kind=float, low=0.01, high=1024)),
+        ("yarn_orig_ctx", rope.yarn_orig_ctx, partial(check_number, kind=int, low=0, high=_INT32)),
+        ("type_k", requested.type_k, partial(check_choice, choices=tuple(KV_TYPES))),
+        ("type_v", requested.type_v, partial(check_choice, choices=tuple(KV_TYPES))),
+        ("rope_scaling", rope.scaling, partial(check_choice, choices=("none", "linear", "yarn"))),
     ):
         if value is not None:
-            check_number(name, value, kind, low, high)
-    for name, choice, choices in (
-        ("type_k", requested.type_k, tuple(KV_TYPES)),
-        ("type_v", requested.type_v, tuple(KV_TYPES)),
-        ("rope_scaling", requested.rope.scaling, ("none", "linear", "yarn")),
-    ):
-        if choice is not None:
-            check_choice(name, choice, choices)
+            check(name, value)

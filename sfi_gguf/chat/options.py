@@ -38,14 +38,18 @@ class Options(TypedDict, total=False):
     overflow: Literal["error", "drop"] | None
 
 
-_WHOLE = {"max_tokens": (1, _INT32), "top_k": (0, _INT32), "seed": (0, 2**32 - 2), "reasoning_budget": (0, _INT32)}
-_REAL = {
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repeat_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
+# Each one's type, lowest and highest value. All but max_tokens are the sampler's.
+NUMBERS: dict[str, tuple[type, float, float]] = {
+    "temperature": (float, 0, 100),
+    "top_k": (int, 0, _INT32),
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "repeat_penalty": (float, 0.01, 100),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "seed": (int, 0, 2**32 - 2),
+    "max_tokens": (int, 1, _INT32),
+    "reasoning_budget": (int, 0, _INT32),
 }
 _TYPES: dict[str, tuple[Any, str]] = {
     "reasoning": (bool, "True or False"),
@@ -66,10 +70,8 @@ def checked(options: Mapping[str, Any]) -> Options:
         raise InputError(f"there is no option {name!r}" + (f"; did you mean {close[0]!r}?" if close else _ELSEWHERE))
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
-        if name in _WHOLE:
-            check_number(name, value, int, *_WHOLE[name])
-        elif name in _REAL:
-            check_number(name, value, float, *_REAL[name])
+        if name in NUMBERS:
+            check_number(name, value, *NUMBERS[name])
         elif name == "overflow":
             check_choice(name, value, ("error", "drop"))
         elif not isinstance(value, _TYPES[name][0]):

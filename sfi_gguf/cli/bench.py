@@ -24,8 +24,9 @@ def add_parser(subparsers: options.Subparsers) -> None:
     source.add_argument("--shape", choices=SHAPES, help=f"random Q4_0 weights in this shape (default: {SHAPES[0]})")
     add = parser.add_argument
     counts = options.list_of(options.positive_int)
-    add("--depth", type=counts, default=(8192, 32768), metavar="N,...", help="context lengths (default: 8192,32768)")
-    add("--kv", type=options.kv_types, default=("f16",), metavar="TYPE,...", help="our KV: f16 (default), q8_0, q4_0")
+    add("--depth", dest="depths", type=counts, default=(8192, 32768), metavar="N,...", help="default: 8192,32768")
+    add("--kv", dest="kv_types", type=options.list_of(options.one_of(*options.KV_TYPES)), default=("f16",),
+        metavar="TYPE,...", help="our KV: f16 (default), q8_0, q4_0")  # fmt: skip
     add("--batch", type=options.list_of(options.int_between(0, 512)), default=(64,), metavar="N,...",
         help="prompt batches to time; 0 for none (default: 64)")  # fmt: skip
     add("--read", choices=("none", "ours", "all"), default="none", help="who really reads the prompt (default: none)")
@@ -45,7 +46,7 @@ def _plot_path(text: str) -> Path:
     return path
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib: pip install matplotlib")
 
@@ -57,15 +58,8 @@ def run(args: argparse.Namespace) -> int:
     from sfi_gguf.models import resolve
 
     text = corpus.prose_from(args.text)
-    benchmark = bench.Benchmark(
-        depths=args.depth,
-        kv_types=args.kv,
-        batches=tuple(filter(None, args.batch)),
-        threads=args.threads or default_threads(),
-        steps=args.tokens,
-        rounds=args.rounds,
-        read=args.read,
-    )
+    batches, threads = tuple(filter(None, args.batch)), args.threads or default_threads()
+    benchmark = options.filled(bench.Benchmark, args, batches=batches, threads=threads)
     with tempfile.TemporaryDirectory(prefix="sfi-gguf-") as folder:
         if args.model is None:
             shape = args.shape or SHAPES[0]
@@ -78,4 +72,3 @@ def run(args: argparse.Namespace) -> int:
     print(json.dumps(report, indent=1) if args.json else printable(bench_report.render(report)))
     if args.plot:
         bench_report.plot(report, args.plot)
-    return 0

@@ -24,14 +24,13 @@ def add_parser(subparsers: options.Subparsers) -> None:
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.action == "clear":
         _clear(with_chats=args.chats)
     else:
         _list_prompts()
         print()
         _list_chats()
-    return 0
 
 
 def _list_prompts() -> None:

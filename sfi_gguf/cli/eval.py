@@ -53,18 +53,7 @@ def run(args: argparse.Namespace) -> int:
     from sfi_gguf.models import resolve
 
     prose = corpus.prose_from(args.text)
-    evaluation = fidelity.Evaluation(
-        depth=args.depth,
-        seed=args.seed,
-        policies=args.policies,
-        tasks=args.tasks,
-        documents=args.documents,
-        cases=args.cases,
-        enough=args.enough,
-        tokens=args.tokens,
-        reply=args.reply,
-        threads=args.threads or default_threads(),
-    )
+    evaluation = options.filled(fidelity.Evaluation, args, threads=args.threads or default_threads())
     model = resolve(args.model)
     with progress_bar() as progress:
         report = fidelity.run(model, prose, evaluation, progress)

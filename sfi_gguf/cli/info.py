@@ -23,7 +23,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from sfi_gguf.engine import backend, host, native
     from sfi_gguf.models import cache_folder
 
@@ -37,12 +37,11 @@ def run(args: argparse.Namespace) -> int:
     ]
     if (name := model_name(args)) is None:
         print_table(facts)
-        return 0
+        return
     path, trained, model_facts = _about(name)
     print_table([*facts, ("", ""), *model_facts])
     print("\nMemory by context length, with the weights:")
     print_table(_memory_rows(path, trained), right=range(4))
-    return 0
 
 
 def _about(name: str) -> tuple[Path, int, list[tuple[str, str]]]:
@@ -58,20 +57,15 @@ def _about(name: str) -> tuple[Path, int, list[tuple[str, str]]]:
     n_layers, trained = header.n_layers, header.trained_length
     on_gpu = min(max(model.n_gpu_layers - 1, 0), n_layers)  # llama.cpp counts the output layer
     applies = f"applies, with the {status.kernel} kernel, beyond {SfiConfig().budget(0):,} tokens"
-    return (
-        model.path,
-        trained,
-        [
-            ("model", str(model.path)),
-            ("weights", f"{size(header.n_bytes)}, {header.metadata['general.architecture']}, {n_layers} layers"),
-            ("device", f"GPU, for {on_gpu} of {n_layers} layers" if model.n_gpu_layers else "CPU"),
-            ("SFI", f"does not apply: {status.reason}" if status.reason else applies),
-            (
-                "context",
-                f"trained on {trained:,} tokens; {'all' if model.n_ctx >= trained else f'{model.n_ctx:,}'} fit now",
-            ),
-        ],
-    )
+    fitting = "all" if model.n_ctx >= trained else f"{model.n_ctx:,}"
+    facts = [
+        ("model", str(model.path)),
+        ("weights", f"{size(header.n_bytes)}, {header.metadata['general.architecture']}, {n_layers} layers"),
+        ("device", f"GPU, for {on_gpu} of {n_layers} layers" if model.n_gpu_layers else "CPU"),
+        ("SFI", f"does not apply: {status.reason}" if status.reason else applies),
+        ("context", f"trained on {trained:,} tokens; {fitting} fit now"),
+    ]
+    return model.path, trained, facts
 
 
 def _memory_rows(path: Path, trained: int) -> list[tuple[str, ...]]:

@@ -17,7 +17,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from sfi_gguf.models import local_models, store_folders
 
     models = local_models()
@@ -28,4 +28,3 @@ def run(args: argparse.Namespace) -> int:
         print_table([("NAME", "SIZE", "FROM"), *((m.name, size(m.n_bytes), m.store) for m in models)], right={1})
     else:
         tell(f"No models in {', '.join(map(str, store_folders()))}. `sfi-gguf pull user/repo` downloads one.")
-    return 0

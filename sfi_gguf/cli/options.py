@@ -1,8 +1,9 @@
 """Value types for argparse, shared by the commands."""
 
 import argparse
+import inspect
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -43,6 +44,11 @@ def or_default(parse: Callable[[str], T], *spellings: str) -> Callable[[str], T 
     return lambda text: None if text in spellings else parse(text)
 
 
+def filled(kind: Callable[..., T], args: argparse.Namespace, **others: Any) -> T:
+    """`kind`, with the flags that have its parameters' names."""
+    return kind(**{name: getattr(args, name) for name in inspect.signature(kind).parameters.keys() - others} | others)
+
+
 def non_blank(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("it is empty")
@@ -61,6 +67,3 @@ def one_of(*names: str) -> Callable[[str], str]:
         return text
 
     return parse
-
-
-kv_types = list_of(one_of(*KV_TYPES))

@@ -18,7 +18,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from sfi_gguf.models import resolve
 
     with download_bar() as on_download:
@@ -27,4 +27,3 @@ def run(args: argparse.Namespace) -> int:
         print(printable(path))
     else:  # a script needs the exact name
         sys.stdout.buffer.write(os.fsencode(path + os.linesep))
-    return 0

@@ -34,7 +34,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise InputError('serve needs the server extra: pip install "sfi-gguf[server]", or ".[server]" in a clone')
 
@@ -59,4 +59,3 @@ def run(args: argparse.Namespace) -> int:
             server.run()
         finally:
             signal.signal(signal.SIGTERM, previous)
-    return 0

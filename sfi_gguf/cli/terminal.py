@@ -68,10 +68,10 @@ def styled_console(file: TextIO) -> Console | None:
 
 def print_table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> None:
     """Plain columns, which never cut a name that the user wants to copy."""
-    cells = [[_line(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(f"{cell:{'>' if i in right else '<'}{widths[i]}}" for i, cell in enumerate(row)).rstrip())
+    from tabulate import tabulate
+
+    sides = ["right" if i in right else "left" for i in range(len(rows[0]))]
+    print(tabulate([list(map(_line, row)) for row in rows], tablefmt="plain", colalign=sides, disable_numparse=True))
 
 
 def _line(text: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from sfi_gguf._llama_cpp import llama as upstream
 from sfi_gguf.dropin.state import FORMAT_VERSION, check_state
-from sfi_gguf.engine import cpu
+from sfi_gguf.engine import backend
 from sfi_gguf.engine.context import Context, DecodeError
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.engine.unused_gpu import notice_unused_gpu
@@ -43,7 +43,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         self._prompt_is_next = False
         self._drafts = sfi is not None and kwargs.get("draft_model") is not None
         with upstream.suppress_stdout_stderr(disable=kwargs.get("verbose", True)):
-            cpu.variant()  # llama.cpp would abort without one
+            backend.cpu_variant()  # llama.cpp would abort without one
         super().__init__(os.fspath(model_path), **kwargs)
 
         if kwargs.get("n_gpu_layers") != 0 and not kwargs.get("vocab_only"):

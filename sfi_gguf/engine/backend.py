@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -12,11 +14,15 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from sfi_gguf._llama_cpp import _logger, llama_cpp
-from sfi_gguf.engine import cpu, native
+from sfi_gguf._llama_cpp._ggml import libggml, libggml_base_path
+from sfi_gguf.engine import native
+from sfi_gguf.errors import InputError, ModelError
 
 _log = logging.getLogger("sfi_gguf.native")
 _thread = threading.local()
 _ERROR = 4  # ggml_log_level
+_VARIABLE = "SFI_GGUF_CPU_VARIANT"
+_get_variant = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int32)(("sfi_get_cpu_variant", libggml))
 
 
 class Gpu(NamedTuple):
@@ -29,7 +35,20 @@ def start() -> None:
     llama_cpp.llama_log_set(_on_log, None)
     with logged():
         llama_cpp.llama_backend_init()
-        _log.debug("CPU variant: %s", cpu.variant())
+        _log.debug("CPU variant: %s", cpu_variant())
+
+
+def cpu_variant() -> str:
+    """The name of the CPU back end in use. Raises if there is none, or if it is not the one that was asked for."""
+    names: list[str] = [name.decode() for name in itertools.takewhile(bool, map(_get_variant, itertools.count()))]
+    if not names:
+        raise ModelError(f"{libggml_base_path} has no CPU back end that this machine can run; install sfi-gguf again")
+    forced = os.environ.get(_VARIABLE) or names[0]
+    if forced not in names:
+        raise InputError(f"{_VARIABLE} must be one of {', '.join(names)} for this install and CPU, not {forced!r:.60}")
+    if forced != names[0]:
+        raise InputError(f"{names[0]} is in use already; set {_VARIABLE}={forced} before the first model is loaded")
+    return forced
 
 
 def gpus() -> list[Gpu]:

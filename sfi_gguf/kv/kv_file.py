@@ -159,8 +159,7 @@ def _check_room(draft: Path, n_bytes: int) -> None:
 
 def _footer(file: BinaryIO) -> tuple[int, int, bytes]:
     file.seek(-_FOOTER.size, os.SEEK_END)
-    n_index, crc, magic = _FOOTER.unpack(file.read(_FOOTER.size))
-    return n_index, crc, magic
+    return _FOOTER.unpack(file.read(_FOOTER.size))
 
 
 def _crc(file: BinaryIO, n_bytes: int, cancel: Cancel) -> int | None:

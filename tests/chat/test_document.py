@@ -70,7 +70,7 @@ def test_files_go_before_the_question(tmp_path):
     path.write_text("one")
     assert attach([], "Why?") == "Why?"
     assert (
-        attach([path], "Why?") == attach(str(path), "Why?") == attach([Document("a", "one")], "Why?") == "one\n\nWhy?"
+        attach([path], "Why?") == attach([str(path)], "Why?") == attach([Document("a", "one")], "Why?") == "one\n\nWhy?"
     )
     assert attach([path, Document("b", "two")], "Why?") == (
         f"--- File: {path} ---\none\n--- End of file ---\n\n--- File: b ---\ntwo\n--- End of file ---\n\nWhy?"

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from sfi_gguf.engine.cpu import libggml_base_path
+from sfi_gguf.engine.backend import libggml_base_path
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="builds its stand-ins with cc")
 
@@ -28,7 +28,7 @@ def stand_in(path, score):
 
 
 def run(code, *arguments, cwd=None, **variables):
-    imports = "import sys, sfi_gguf; from sfi_gguf import Llama, llama_cpp; from sfi_gguf.engine import backend, cpu"
+    imports = "import sys, sfi_gguf; from sfi_gguf import Llama, llama_cpp; from sfi_gguf.engine import backend"
     env = {**os.environ, "SFI_GGUF_CPU_VARIANT": "", **{name: str(value) for name, value in variables.items()}}
     # Copies of a release wheel's libraries still need those that auditwheel put beside the package.
     if (bundled := libggml_base_path.parents[2] / "sfi_gguf.libs").is_dir():
@@ -51,7 +51,7 @@ def variants(tmp_path_factory):
 
 @pytest.mark.parametrize(("forced", "chosen"), [("", "best"), ("old", "old")])
 def test_the_best_variant_that_the_cpu_can_run_starts_unless_another_is_forced(variants, forced, chosen):
-    result = run("print('using', cpu.variant())", SFI_GGUF_LIB_PATH=variants, SFI_GGUF_CPU_VARIANT=forced)
+    result = run("print('using', backend.cpu_variant())", SFI_GGUF_LIB_PATH=variants, SFI_GGUF_CPU_VARIANT=forced)
     said = {line for line in result.stdout.splitlines() if not line.startswith("opened")}
     assert said == {f"started {chosen}", f"using {chosen}"}, result.stderr
 
@@ -80,7 +80,7 @@ def test_back_ends_are_found_beside_the_real_library_and_not_beside_a_link(tmp_p
     for name in ("libsfi-llama", "libsfi-ggml", "libsfi-ggml-base"):
         (library,) = variants.glob(f"{name}.*")
         (tmp_path / library.name).symlink_to(library)
-    assert "using best" in run("print('using', cpu.variant())", SFI_GGUF_LIB_PATH=tmp_path).stdout
+    assert "using best" in run("print('using', backend.cpu_variant())", SFI_GGUF_LIB_PATH=tmp_path).stdout
 
 
 @pytest.mark.parametrize(

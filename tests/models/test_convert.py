@@ -1,4 +1,4 @@
-"""The converter, on a checkpoint of one layer and on the real 135M model."""
+"""The converter, on a checkpoint of one layer and on real models."""
 
 import hashlib
 import math
@@ -6,7 +6,7 @@ import math
 import gguf
 import numpy as np
 import pytest
-from model_files import TOKENIZER, write_checkpoint
+from model_files import SHAPES, TOKENIZER, write_checkpoint
 
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models import check_model
@@ -39,6 +39,42 @@ def test_weights_and_keys(tmp_path, dtype, n_shards):
     assert (keys["llama.attention.head_count_kv"], keys["tokenizer.chat_template"]) == (2, "T")
 
 
+SMOLLM3 = {"architectures": ["SmolLM3ForCausalLM"]}
+GRANITE = {
+    "architectures": ["GraniteMoeHybridForCausalLM"],
+    "layer_types": ["attention"],
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 40,
+    "intermediate_size": 7,  # its experts', of which it has none
+    "attention_multiplier": 0.25,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 4,
+}
+
+
+def test_granites_gate_is_the_first_half_of_its_input_matrix_and_its_multipliers_are_kept(tmp_path):
+    mlp = "model.layers.0.shared_mlp"
+    shapes = {name: shape for name, shape in SHAPES.items() if ".mlp." not in name}
+    shapes |= {f"{mlp}.input_linear": (80, 32), f"{mlp}.output_linear": (32, 40)}
+    both = write_checkpoint(tmp_path, shapes=shapes, **GRANITE)[f"{mlp}.input_linear.weight"]
+    keys, tensors = converted(tmp_path)
+    np.testing.assert_array_equal(tensors["blk.0.ffn_gate.weight"], both[:40])
+    np.testing.assert_array_equal(tensors["blk.0.ffn_up.weight"], both[40:])
+    names = ("attention.scale", "embedding_scale", "residual_scale", "logit_scale", "rope.scaling.finetuned")
+    assert [keys[f"granite.{name}"] for name in names] == [0.25, 12, 0.5, 4, True]
+
+
+def test_smollm3_is_tied_unless_it_says_otherwise_and_keeps_its_makers_sampling(tmp_path):
+    write_checkpoint(tmp_path, **SMOLLM3)
+    (tmp_path / "generation_config.json").write_text('{"temperature": 0.5, "top_p": 1, "top_k": null}')
+    keys, tensors = converted(tmp_path)
+    assert keys["general.architecture"] == "smollm3"
+    assert "output.weight" not in tensors
+    sampling = {key: value for key, value in keys.items() if key.startswith("general.sampling.")}
+    assert sampling == {"general.sampling.temp": 0.5, "general.sampling.top_p": 1.0}
+
+
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
 def test_llama3_rope(tmp_path, key):
     rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -56,6 +92,11 @@ def test_llama3_rope(tmp_path, key):
         ({"num_hidden_layers": 2}, "lacks model.layers.1"),
         ({"num_hidden_layers": 0}, "unknown tensor model.layers.0"),
         ({"num_key_value_heads": 4}, r"has the shape \(16, 32\)"),
+        (GRANITE | {"layer_types": ["mamba"]}, "Mamba layers"),
+        (GRANITE | {"num_local_experts": 8}, "experts"),
+        (GRANITE | {"position_embedding_type": "nope"}, "no RoPE"),
+        (SMOLLM3 | {"no_rope_layers": [0]}, "not every fourth"),
+        (SMOLLM3 | {"use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_size": None}, "malformed"),
         ({"tokenizer": TOKENIZER | {"pre_tokenizer": {"type": "Whitespace"}}}, "pre-tokenizer"),
         ({"tokenizer": TOKENIZER | {"normalizer": {"type": "Lowercase"}}}, "pre-tokenizer"),
@@ -87,9 +128,17 @@ def test_an_interrupted_conversion_leaves_nothing(tmp_path, monkeypatch):
     assert list((tmp_path / "out").iterdir()) == []
 
 
-def test_real_model_equals_upstreams_conversion(smol):
+def digest_of(model):
+    """The tests' values are those of the output of llama.cpp's `convert_hf_to_gguf.py --outtype q8_0`."""
     digest = hashlib.sha256()
-    for tensor in sorted(gguf.GGUFReader(smol).tensors, key=lambda tensor: tensor.name):
+    for tensor in sorted(gguf.GGUFReader(model).tensors, key=lambda tensor: tensor.name):
         digest.update(tensor.name.encode() + tensor.data.tobytes())
-    # The same digest over the output of llama.cpp's `convert_hf_to_gguf.py --outtype q8_0`.
-    assert digest.hexdigest() == "da147c6d86be36fe2109743f76a74101425edd35cfbbb7808d4cb60fcb4dc769"
+    return digest.hexdigest()
+
+
+def test_a_real_llama_equals_upstreams_conversion(smol):
+    assert digest_of(smol) == "da147c6d86be36fe2109743f76a74101425edd35cfbbb7808d4cb60fcb4dc769"
+
+
+def test_a_real_granite_equals_upstreams_conversion(granite):
+    assert digest_of(granite) == "GRANITEDIGEST"

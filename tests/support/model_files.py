@@ -45,10 +45,10 @@ ENCODERS = {
 }
 
 
-def write_checkpoint(folder, *, dtype="BF16", n_shards=1, tokenizer=TOKENIZER, **config):
+def write_checkpoint(folder, *, dtype="BF16", n_shards=1, tokenizer=TOKENIZER, shapes=SHAPES, **config):
     """Returns the weights: whole numbers with 127 in every row, which each type and Q8_0 hold exactly."""
     rng = np.random.default_rng(0)
-    weights = {f"{name}.weight": rng.integers(-127, 128, shape).astype(np.float32) for name, shape in SHAPES.items()}
+    weights = {f"{name}.weight": rng.integers(-127, 128, shape).astype(np.float32) for name, shape in shapes.items()}
     files = [f"model-{i}.safetensors" for i in range(n_shards)] if n_shards > 1 else ["model.safetensors"]
     weight_map = {name: files[i % n_shards] for i, name in enumerate(weights)}
     for file in files:

@@ -10,7 +10,7 @@ import numpy as np
 import tiny_models
 
 import sfi_gguf
-from sfi_gguf.engine import cpu
+from sfi_gguf.engine import backend
 
 CONFIG = sfi_gguf.SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12)
 TOKENS = np.random.default_rng(0).integers(300, tiny_models.N_VOCAB, 128).tolist()
@@ -36,4 +36,4 @@ with tempfile.TemporaryDirectory() as folder:
     assert stats.fast_steps > 0, stats
     with sfi_gguf.Model(path, n_threads=1, n_gpu_layers=0) as model:
         assert sfi_gguf.Conversation(model).ask("Hello", max_tokens=4, temperature=0).reply_tokens > 0
-print(cpu.variant(), stats.kernel)
+print(backend.cpu_variant(), stats.kernel)

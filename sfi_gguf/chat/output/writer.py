@@ -6,25 +6,13 @@ from dataclasses import dataclass
 
 from sfi_gguf.chat import native
 from sfi_gguf.chat.events import Piece, Text
-from sfi_gguf.chat.options import Options
+from sfi_gguf.chat.options import NUMBERS, Options
 from sfi_gguf.chat.output.splitter import Splitter
 from sfi_gguf.chat.output.text import PLAIN, Chunk, ReplyText
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
 
 GRAMMAR_WORK = 500_000_000  # for one token: a few seconds, and at most as many bytes
-
-_SAMPLING = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repeat_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "seed",
-    "reasoning_budget",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +32,11 @@ class ReplyFormat:
 class Writer:
     def __init__(self, form: ReplyFormat) -> None:
         self._weights = form.weights
+        self.is_end = form.weights.is_end
         stops = (*(form.options.get("stop") or ()), *form.stops)
         self._text = ReplyText(stops)
         self._kept = "\0".join((*form.markers, *stops))  # other control tokens are left out
-        request = {name: value for name, value in form.options.items() if name in _SAMPLING}
+        request = {name: value for name, value in form.options.items() if name in NUMBERS and name != "max_tokens"}
         try:
             self._handle, _ = native.make("writer", form.handle.pointer, request | {"work": GRAMMAR_WORK})
         except native.NativeError as error:
@@ -58,9 +47,6 @@ class Writer:
     def stopped(self) -> bool:
         """Whether a stop string was met."""
         return self._text.stopped
-
-    def is_end(self, token: int) -> bool:
-        return self._weights.is_end(token)
 
     def sample(self, ctx: int) -> int:
         """Chooses a token from the last logits of a llama_context, and accepts it."""

@@ -4,8 +4,6 @@ Each run of `chat` writes to a folder of its own, so two at once never touch the
 every turn. The KV can be gigabytes, so it is saved only on leaving; after a kill the prompt cache has the long parts.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
@@ -14,18 +12,15 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sfi_gguf.atomic import write_atomic
 from sfi_gguf.chat import storage
+from sfi_gguf.chat.conversation import Conversation
+from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.storage import kv_path
 from sfi_gguf.cli.terminal import note
 from sfi_gguf.errors import InputError, StateError
 from sfi_gguf.models import cache_folder
-
-if TYPE_CHECKING:
-    from sfi_gguf.chat.conversation import Conversation
-    from sfi_gguf.chat.events import Message
 
 MAX_CHATS = 20
 _CHAT, _FLAGS, _ONCE = "chat.json", "flags.json", "-once"

@@ -1,26 +1,21 @@
 """What a chat in the terminal holds besides its messages: files to attach, settings, and where it is saved."""
 
-from __future__ import annotations
-
 import os
 import random
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from sfi_gguf.chat.conversation import Conversation
+from sfi_gguf.chat.document import Document
+from sfi_gguf.chat.events import Result
+from sfi_gguf.chat.model import Model
+from sfi_gguf.chat.options import Options
+from sfi_gguf.chat.reply import Reply
+from sfi_gguf.cli.repl.recent import Keeper
 from sfi_gguf.cli.repl.turn import ReadingBar, show_reply
 from sfi_gguf.cli.terminal import note
 from sfi_gguf.errors import ContextError, InputError
-
-if TYPE_CHECKING:
-    from sfi_gguf.chat.document import Document
-    from sfi_gguf.chat.events import Result
-    from sfi_gguf.chat.model import Model
-    from sfi_gguf.chat.options import Options
-    from sfi_gguf.chat.reply import Reply
-    from sfi_gguf.cli.repl.recent import Keeper
 
 
 class Session:

@@ -1,28 +1,20 @@
 """The commands of a chat, under the names that they have in llama-cli and in Ollama."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from sfi_gguf.chat import storage
 from sfi_gguf.chat.document import Document, as_document
-from sfi_gguf.chat.options import checked
+from sfi_gguf.chat.options import NUMBERS, checked
 from sfi_gguf.cli.repl import paths
 from sfi_gguf.cli.repl.recent import saved_path
+from sfi_gguf.cli.repl.session import Session
 from sfi_gguf.cli.terminal import note, shortened, tell
 from sfi_gguf.errors import InputError, StateError
 
-if TYPE_CHECKING:
-    from sfi_gguf.cli.repl.session import Session
-
 _ALIASES = {"/bye": "/exit", "/quit": "/exit", "/help": "/?"}
-_SETTINGS = {
-    "temperature": float, "top_k": int, "top_p": float, "min_p": float, "repeat_penalty": float,
-    "presence_penalty": float, "frequency_penalty": float, "seed": int, "max_tokens": int, "reasoning_budget": int,
-}  # fmt: skip
 _SETTING_ALIASES = {"temp": "temperature", "num_predict": "max_tokens", "n": "max_tokens"}
 _KEYS = '''\
 """ starts and ends a message of several lines, and Alt-Enter adds a line.
@@ -153,18 +145,18 @@ def _set(session: Session, argument: str) -> None:
         return _system(session, value)
     if name in ("think", "nothink"):
         return _think(session, "on" if name == "think" else "off")
-    if name and (name not in _SETTINGS or not value):
-        raise InputError(f"write /set NAME VALUE, or /set NAME default, with one of {', '.join(_SETTINGS)}")
+    if name and (name not in NUMBERS or not value):
+        raise InputError(f"write /set NAME VALUE, or /set NAME default, with one of {', '.join(NUMBERS)}")
     options: Any = session.options
-    if value == "default" or (value == "-1" and _SETTINGS[name] is int):
+    if value == "default" or (value == "-1" and NUMBERS[name][0] is int):
         options.pop(name, None)
     elif name:
         try:
-            number = _SETTINGS[name](value)
+            number = NUMBERS[name][0](value)
         except ValueError:
             number = value  # for `checked` to say what it should be
         options.update(checked({name: number}))
-    given = [f"{name} {options[name]}" for name in _SETTINGS if options.get(name) is not None]
+    given = [f"{name} {options[name]}" for name in NUMBERS if options.get(name) is not None]
     return note(", ".join(given) or "every setting is the model's default")
 
 

@@ -1,23 +1,19 @@
 """One reply in the terminal: the bar while the prompt is read, the text, Ctrl-C and the statistics."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from sfi_gguf.chat.events import Reasoning, Result, Text
+from sfi_gguf.chat.reply import Reply
 from sfi_gguf.cli.repl.screen import PlainText, StyledText
 from sfi_gguf.cli.terminal import note, styled_console
-
-if TYPE_CHECKING:
-    from sfi_gguf.chat.reply import Reply
 
 _WORTH_A_BAR = 128  # tokens
 _ENDINGS = {
@@ -31,13 +27,11 @@ class ReadingBar:
     """A reply's `on_progress`."""
 
     def __init__(self) -> None:
-        self.done = 0
         self._bar: Any = None
         self._start = 0.0
         self._points: list[tuple[int, float]] = []
 
     def __call__(self, done: int, total: int) -> None:
-        self.done = done
         if done == 0 and total > _WORTH_A_BAR and self._bar is None:
             self._start = time.monotonic()
             if not sys.stderr.isatty():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from sfi_gguf.measure import table
+from tabulate import tabulate
 
 _HOW_DEEP = {
     "none": "Caches were filled in place with random rows; no long prompt was read.",
@@ -42,7 +42,7 @@ def render(report: dict[str, Any]) -> str:
             ]
             for row in depth["engines"]
         ]
-        lines += ["", table.render(rows)]
+        lines += ["", tabulate(rows, "firstrow", stralign="right", colalign=["left"], disable_numparse=True)]
         for row in depth["engines"]:
             if row["python_share"] is not None:
                 lines.append(

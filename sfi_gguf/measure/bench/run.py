@@ -37,7 +37,7 @@ class Benchmark:
     kv_types: tuple[str, ...]
     batches: tuple[int, ...]
     threads: int
-    steps: int
+    tokens: int  # in a turn
     rounds: int
     read: str  # which engines really read the prompt: "none", "ours" or "all"
     seconds: float = 3.0
@@ -86,7 +86,7 @@ def run(
                         text=text,
                         depth=depth,
                         config=benchmark.config(engine),
-                        steps=benchmark.steps,
+                        steps=benchmark.tokens,
                         seconds=benchmark.seconds,
                         batches=batches if turn == 0 and not engine.is_sparse else (),
                         state_file=state_file if benchmark.reads(engine) else None,

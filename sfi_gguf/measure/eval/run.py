@@ -57,16 +57,24 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     check_memory(model, config, n_ctx, kv_types)
 
     card = Scorecard()
-    meter = _Meter(progress)
+    label, done, limit, total = "", 0, 0, 0
+
+    def count(n_tokens: int) -> None:
+        nonlocal done
+        done = min(done + n_tokens, limit)
+        progress(label, done / total)
+
     with backend.logged(), closing(Weights(model)) as weights, ExitStack() as stack:
         probes = {
-            name: Probe(stack.enter_context(closing(open_context(weights, config, n_ctx, name))), meter.count)
+            name: Probe(stack.enter_context(closing(open_context(weights, config, n_ctx, name))), count)
             for name in kv_types
         }
         work = _plan(Trials(weights, probes, chosen, card), prose, evaluation, len(chosen))
-        complete = False
+        total, complete = sum(item.tokens for item in work), False
         try:
-            meter.run(work)
+            for item in work:
+                label, done, limit = item.label, limit, limit + item.tokens
+                item.run()
             complete = True
         except KeyboardInterrupt:
             if not card.results():
@@ -144,22 +152,3 @@ def _in_turns(cases: Sequence[tasks.Case]) -> list[list[tasks.Case]]:
         ranked.append((asked[group[0].task], group))
         asked[group[0].task] += len(group)
     return [group for _, group in sorted(ranked, key=lambda item: item[0])]
-
-
-class _Meter:
-    """Turns the tokens that the contexts evaluate into progress."""
-
-    def __init__(self, progress: Callable[[str, float], None]) -> None:
-        self._progress = progress
-        self._label = ""
-        self._done = self._limit = self._total = 0
-
-    def run(self, work: list[_Work]) -> None:
-        self._total = sum(item.tokens for item in work)
-        for item in work:
-            self._label, self._done, self._limit = item.label, self._limit, self._limit + item.tokens
-            item.run()
-
-    def count(self, n_tokens: int) -> None:
-        self._done = min(self._done + n_tokens, self._limit)
-        self._progress(self._label, self._done / self._total)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
+from tabulate import tabulate
 
 from sfi_gguf.engine import SfiStats
-from sfi_gguf.measure import table
 from sfi_gguf.measure.eval.estimates import Estimate, bootstrap, proportion
 
 _RUN = 25  # consecutive tokens that count as one sample in an interval
@@ -18,20 +19,10 @@ _RUN = 25  # consecutive tokens that count as one sample in an interval
 Groups = list[Sequence[Any]]
 
 
-def _of_cases(groups: Groups) -> Estimate:
-    return proportion([hit for group in groups for hit in group])
-
-
-def _p99(groups: Groups) -> Estimate:
-    return bootstrap(groups, lambda values: np.percentile(values, 99))
-
-
-_ESTIMATORS: dict[str, Callable[[Groups], Estimate]] = {
-    "exact match": _of_cases,
-    "where dense is right": _of_cases,
-    "replies that loop": _of_cases,
-    "p99 KL": _p99,
-}
+def _estimate(measure: str, groups: Groups) -> Estimate:
+    if measure in ("exact match", "where dense is right", "replies that loop"):
+        return proportion([hit for group in groups for hit in group])
+    return bootstrap(groups, partial(np.percentile, q=99) if measure == "p99 KL" else np.mean)
 
 
 class Scorecard:
@@ -61,8 +52,7 @@ class Scorecard:
         results = []
         for task, measures in self._values.items():
             for measure, by_policy in measures.items():
-                estimate = _ESTIMATORS.get(measure, bootstrap)
-                values = {policy: asdict(estimate(groups)) for policy, groups in by_policy.items()}
+                values = {policy: asdict(_estimate(measure, groups)) for policy, groups in by_policy.items()}
                 if values:
                     results.append({"task": task, "measure": measure, "policies": values})
             shares = {
@@ -93,4 +83,5 @@ def render(report: dict[str, Any]) -> str:
         task = result["task"]
     title = f"{report['model']} at {report['depth']:,} tokens, seed {report['seed']}"
     title += "" if report["complete"] else ", stopped early"
-    return f"{title}. KL is from dense attention, in nats; intervals are 95%.\n\n{table.render(rows, n_labels=2)}"
+    table = tabulate(rows, "firstrow", stralign="right", colalign=["left", "left"], disable_numparse=True)
+    return f"{title}. KL is from dense attention, in nats; intervals are 95%.\n\n{table}"
