@@ -141,4 +141,4 @@ def test_a_real_llama_equals_upstreams_conversion(smol):
 
 
 def test_a_real_granite_equals_upstreams_conversion(granite):
-    assert digest_of(granite) == "GRANITEDIGEST"
+    assert digest_of(granite) == "890eace35608e014daa272db86c4486818fae314e41388bbc92ccfd5322eb1fd"

@@ -101,7 +101,7 @@ class Architecture:
 
 
 class SmolLm3(Architecture):
-    """Every fourth layer has no RoPE. llama.cpp knows that from the name, and has no key for another pattern."""
+    """Every fourth layer has no RoPE. llama.cpp takes that from the name, whatever the file says."""
 
     name = "smollm3"
 
