@@ -2,9 +2,11 @@
 // once, in memory order, for all heads, and the shares are merged at the end.
 #include "decode.h"
 
+#include "codes.h"
 #include "mask.h"
 #include "pack.h"
 #include "queries.h"
+#include "scout.h"
 #include "select.h"
 #include "softmax.h"
 #include "tile.h"
@@ -95,13 +97,15 @@ struct Work {
     char *     scratch; // [n_threads]
     SelectWork select;
     PackWork   pack;
+    ScoutWork  scout;
 
     Work(const Shape & s, int n_threads, int n_shares, int n_probes, Arena & arena) :
         queue(arena),
         partials(s, n_shares, arena),
         scratch(arena.take<char>(n_threads * Scratch::size(s))),
         select(s, n_probes, arena),
-        pack(s, arena) {}
+        pack(s, arena),
+        scout(s, n_threads, arena) {}
 };
 
 // One thread's pass over the shares that it takes.
@@ -127,6 +131,7 @@ class Pass {
         int           length = ceil_div(mine.size(), kStreams);
         length |= length > kDeep;
 
+        heads_ = {0, s_.n_head_kv};
         for (int depth = 0; depth < length; depth += kDeep) {
             k_.n = v_.n = std::min(kDeep, length - depth) * kStreams;
             n_padded_   = round_up(k_.n, kLanes);
@@ -136,25 +141,57 @@ class Pass {
 
                 k_.at[i]    = rows.k + row * rows.k_stride;
                 v_.at[i]    = rows.v + row * rows.v_stride;
+                k_.next[i]  = ahead(k_.at[i], 1024); // hardware prefetchers stop at page ends
+                v_.next[i]  = ahead(v_.at[i], 1024);
                 row_[i]     = i < k_.n && index < mine.end ? row : kNoRow;
                 is_echo_[i] = rows.is_echo(index);
             }
-            score();
-            if (p_.kind() == SFI_STEP_SLOW) {
-                keep_for_selector();
+            add_tile_to(share);
+        }
+    }
+
+    // The same for scattered rows of one KV head. Each is fetched while earlier ones are read.
+    void gather(int head, const int32_t * rows, int n, int share) {
+        constexpr int kAhead = 16;
+
+        heads_ = {head, head + 1};
+        for (int i = 0; i < std::min(n, kAhead); ++i) {
+            prefetch_bytes(p_.k + rows[i] * p_.k_stride + head * s_.k_bytes(), s_.k_bytes());
+            prefetch_bytes(p_.v + rows[i] * p_.v_stride + head * s_.v_bytes(), s_.v_bytes());
+        }
+        for (int first = 0; first < n; first += kTileRows) {
+            k_.n = v_.n = round_up(std::min(kTileRows, n - first), kStreams);
+            n_padded_   = round_up(k_.n, kLanes);
+            for (int i = 0; i < n_padded_; ++i) {
+                const int row = rows[std::min(first + i, n - 1)], later = rows[std::min(first + i + kAhead, n - 1)];
+
+                k_.at[i]    = p_.k + row * p_.k_stride;
+                v_.at[i]    = p_.v + row * p_.v_stride;
+                k_.next[i]  = p_.k + later * p_.k_stride;
+                v_.next[i]  = p_.v + later * p_.v_stride;
+                row_[i]     = first + i < n ? row : kNoRow;
+                is_echo_[i] = false;
             }
-            hide();
-            for (int head = 0; head < s_.n_head; ++head) {
-                weigh(share, head);
-            }
-            with_block_type(s_.type_v, [&](auto tag) {
-                add_tile<typename decltype(tag)::type>(s_, v_, scratch_.weights, work_.partials.values(share, 0));
-            });
+            add_tile_to(share);
         }
     }
 
   private:
     static constexpr int kNoRow = -1; // an entry that only pads a tile
+
+    void add_tile_to(int share) {
+        score();
+        if (p_.kind() == SFI_STEP_SLOW) {
+            keep_for_selector();
+        }
+        hide();
+        for (int head = heads_.begin * group_; head < heads_.end * group_; ++head) {
+            weigh(share, head);
+        }
+        with_block_type(s_.type_v, [&](auto tag) {
+            add_tile<typename decltype(tag)::type>(s_, heads_, v_, scratch_.weights, work_.partials.values(share, 0));
+        });
+    }
 
     void prepare_queries() {
         for (int j = 0; j < s_.n_head_kv * n_queries_; ++j) {
@@ -191,13 +228,13 @@ class Pass {
 
     void score() {
         with_block_type(s_.type_k, [&](auto tag) {
-            score_tile<typename decltype(tag)::type>(s_, k_, {scratch_.floats, scratch_.terms, n_queries_},
+            score_tile<typename decltype(tag)::type>(s_, heads_, k_, {scratch_.floats, scratch_.terms, n_queries_},
                                                      scratch_.logits);
         });
         if (s_.type_k == KvType::f16 && s_.softcap == 0.0f) {
             return;
         }
-        for (int query = 0; query < s_.n_head_kv * n_queries_; ++query) {
+        for (int query = heads_.begin * n_queries_; query < heads_.end * n_queries_; ++query) {
             const Vec unit = splat(s_.type_k == KvType::f16 ? 1.0f : scratch_.unit[query]);
             for (float *x = logits_of(query), *end = x + n_padded_; x < end; x += kLanes) {
                 const Vec logit = mul(load(x), unit);
@@ -233,7 +270,7 @@ class Pass {
     void hide() const {
         for (int i = 0; i < n_padded_; ++i) {
             const bool from_all = row_[i] == kNoRow || (p_.mask && p_.mask[row_[i]] != 0);
-            for (int head = 0; (from_all || is_echo_[i]) && head < s_.n_head_kv; ++head) {
+            for (int head = heads_.begin; (from_all || is_echo_[i]) && head < heads_.end; ++head) {
                 if (from_all || state_.holds(head, row_[i])) {
                     for (int j = 0; j < group_; ++j) {
                         logits_of(head * n_queries_ + j)[i] = kMasked;
@@ -285,6 +322,7 @@ class Pass {
     const int        n_queries_; // for each KV head
 
     // The current tile.
+    Range    heads_{}; // KV heads
     TileRows k_;
     TileRows v_;
     int      n_padded_; // entries, in whole vectors
@@ -326,11 +364,23 @@ void decode(const Params & p, const Team & team, void * memory) {
     }
 
     team.sync();
+    if (scouts(p) && p.kind() == SFI_STEP_FAST) {
+        Scout scout(p, team, work.scout);
+        scout.find(work.partials, [&](int head, const int32_t * rows, int n) { pass.gather(head, rows, n, team.ith); });
+        team.sync();
+        scout.count();
+    }
     work.partials.merge(p, team);
 
     if (p.kind() == SFI_STEP_SLOW) {
+        if (scouts(p)) {
+            update_codes(p, team);
+        }
         select(p, team, work.select);
         pack(p, team, work.select, work.pack);
+        if (scouts(p)) {
+            prepare_scout(p, team, work.select, work.partials);
+        }
     }
 }
 

@@ -1,26 +1,13 @@
 #include "pack.h"
 
+#include "bits.h"
 #include "rows.h"
 
 #include <algorithm>
 
-#if defined(_MSC_VER)
-#include <intrin.h>
-#endif
-
 namespace sfi::cpu {
 
 namespace {
-
-int lowest_bit(uint64_t word) {
-#if defined(_MSC_VER)
-    unsigned long index;
-    _BitScanForward64(&index, word);
-    return int(index);
-#else
-    return __builtin_ctzll(word);
-#endif
-}
 
 // Gives each newly chosen row an evicted row's slot, or an unused one. Returns how many slots it listed in `changed`.
 int assign_slots(const uint64_t * chosen, size_t n_words, int n_held, uint64_t * held, int32_t * slots,
@@ -28,11 +15,11 @@ int assign_slots(const uint64_t * chosen, size_t n_words, int n_held, uint64_t *
     int n_changed = 0;
     int slot      = 0;
     for (size_t w = 0; w < n_words; ++w) {
-        for (uint64_t added = chosen[w] & ~held[w]; added; added &= added - 1) {
+        for_each_bit(chosen[w] & ~held[w], int(w) * 64, [&](int row) {
             for (; slot < n_held && (chosen[slots[slot] / 64] >> (slots[slot] % 64) & 1); ++slot) {}
-            slots[slot]          = int(w) * 64 + lowest_bit(added);
+            slots[slot]          = row;
             changed[n_changed++] = slot++;
-        }
+        });
         held[w] = chosen[w];
     }
     return n_changed;

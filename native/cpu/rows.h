@@ -106,9 +106,9 @@ SFI_INLINE float squared_norm(const float * x, int n) {
     return simd::sum(squares);
 }
 
-SFI_INLINE void prefetch_bytes(const char * p, size_t n) {
+SFI_INLINE void prefetch_bytes(const void * p, size_t n) {
     for (size_t i = 0; i < n; i += 64) {
-        simd::prefetch(p + i);
+        simd::prefetch(static_cast<const char *>(p) + i);
     }
 }
 

@@ -57,7 +57,7 @@ void spread(float * x, int n, int reach, float slope) {
 }
 
 // 1a. Turns a query's logits into the square roots of its softmax, short of the factor that it returns.
-float root_softmax(float * x, int n) {
+float root_softmax(float * x, int n, float & log_mass) {
     pad(x, n, kMasked);
     const Vec top = splat(maximum(x, n));
 
@@ -66,6 +66,7 @@ float root_softmax(float * x, int n) {
         store(x + i, root);
         return mul(root, root);
     });
+    log_mass         = largest(top) + std::log(mass);
     return mass > 0.0f ? 1.0f / std::sqrt(mass) : 0.0f;
 }
 
@@ -198,7 +199,8 @@ void select(const Params & p, const Team & team, const SelectWork & work) {
     for (int i = queries.begin; i < queries.end; ++i) {
         const int head = i / n_queries, j = i % n_queries;
 
-        work.weights(head)[j] = root_softmax(work.logits(head) + j * work.stride() + first, n);
+        work.weights(head)[j] =
+            root_softmax(work.logits(head) + j * work.stride() + first, n, work.log_masses(head)[j]);
     }
     team.sync();
 

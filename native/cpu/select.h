@@ -17,6 +17,7 @@ class SelectWork {
         n_words_(s.max_selected ? ceil_div(s.n_kv, 64) : 0),
         chosen_(arena.take<uint64_t>(s.n_head_kv * n_words_)),
         weights_(arena.take<float>(size_t(s.n_head_kv) * n_queries_)),
+        log_masses_(arena.take<float>(size_t(s.n_head_kv) * n_queries_)),
         arrays_(arena.take<float>(size_t(s.n_head_kv) * (kPerHead + n_queries_) * stride_)) {}
 
     size_t stride() const { return stride_; }
@@ -28,6 +29,7 @@ class SelectWork {
     float * key_norms(int head) const { return array(head, 2); }     // squared
     float * logits(int head) const { return array(head, kPerHead); } // [n_queries][stride]
     float * weights(int head) const { return weights_ + head * n_queries_; }
+    float * log_masses(int head) const { return log_masses_ + head * n_queries_; } // of the candidates
 
     // The result: a bit for each selected row.
     uint64_t * chosen(int head) const { return chosen_ + head * n_words_; }
@@ -42,6 +44,7 @@ class SelectWork {
     size_t     n_words_;
     uint64_t * chosen_;
     float *    weights_;
+    float *    log_masses_;
     float *    arrays_;
 };
 

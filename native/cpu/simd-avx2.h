@@ -11,7 +11,7 @@ constexpr int          kRegisters = 16;
 
 using Vec   = __m256;
 using Cells = __m256i;
-using Sums  = SFI_INT32_VECTOR(__m256i);
+using Sums  = SFI_VECTOR_OF(int32_t, __m256i);
 
 SFI_INLINE Vec  zero() { return _mm256_setzero_ps(); }
 SFI_INLINE Vec  splat(float x) { return _mm256_set1_ps(x); }
@@ -63,6 +63,32 @@ SFI_INLINE Sums mac(Sums sums, Cells a, Cells b) {
 #else
     return Sums(_mm256_add_epi32(Cells(sums), _mm256_madd_epi16(a, b)));
 #endif
+}
+
+constexpr int kByteLanes = 32;
+
+using Bytes = SFI_VECTOR_OF(char, __m256i);
+using Flags = __m256i; // positive or zero
+
+constexpr int flag_in(int byte, int bit) { return (byte / kByteLanes * 8 + bit) * kByteLanes + byte % kByteLanes; }
+
+SFI_INLINE void  store_bytes(void * p, Bytes x) { _mm256_storeu_si256(static_cast<__m256i *>(p), Cells(x)); }
+SFI_INLINE Bytes splat_byte(const uint32_t * p) { return Bytes(_mm256_set1_epi32(load_4_bytes(p))); }
+SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) {
+    return Bytes(_mm256_add_epi8(Cells(sums), _mm256_sign_epi8(Cells(x), where)));
+}
+
+SFI_INLINE Flags load_flags(const uint8_t * p, int i) {
+    const __m256i x = load_32_bytes(p + i / 8 * kByteLanes);
+    return i % 8 < 7 ? _mm256_and_si256(x, _mm256_set1_epi8(char(1 << i % 8)))
+                     : _mm256_and_si256(_mm256_srli_epi16(x, 7), _mm256_set1_epi8(1));
+}
+
+// Rounds values that are in range.
+SFI_INLINE void store_i8(int8_t * p, Vec x) {
+    const __m256i whole  = _mm256_cvtps_epi32(x);
+    const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+    _mm_storel_epi64(reinterpret_cast<__m128i *>(p), _mm_packs_epi16(halves, halves));
 }
 
 } // namespace sfi::simd

@@ -17,7 +17,7 @@ constexpr int          kRegisters = 32;
 
 using Vec   = __m512;
 using Cells = __m512i;
-using Sums  = SFI_INT32_VECTOR(__m512i);
+using Sums  = SFI_VECTOR_OF(int32_t, __m512i);
 
 SFI_INLINE Vec  zero() { return _mm512_setzero_ps(); }
 SFI_INLINE Vec  splat(float x) { return _mm512_set1_ps(x); }
@@ -82,6 +82,30 @@ SFI_INLINE Sums mac(Sums sums, Cells a, Cells b) {
 #else
     return Sums(_mm512_add_epi32(Cells(sums), _mm512_madd_epi16(a, b)));
 #endif
+}
+
+constexpr int kByteLanes = 64;
+
+using Bytes = SFI_VECTOR_OF(char, __m512i);
+using Flags = __mmask64;
+
+constexpr int flag_in(int byte, int bit) { return 8 * byte + bit; }
+
+SFI_INLINE void  store_bytes(void * p, Bytes x) { _mm512_storeu_si512(p, Cells(x)); }
+SFI_INLINE Bytes splat_byte(const uint32_t * p) { return Bytes(_mm512_set1_epi32(load_4_bytes(p))); }
+SFI_INLINE Flags load_flags(const uint8_t * p, int i) {
+    Flags flags;
+    std::memcpy(&flags, p + 8 * i, sizeof flags);
+    return flags;
+}
+
+SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) {
+    return Bytes(_mm512_mask_add_epi8(Cells(sums), where, Cells(sums), Cells(x)));
+}
+
+// Rounds values that are in range.
+SFI_INLINE void store_i8(int8_t * p, Vec x) {
+    _mm_storeu_si128(reinterpret_cast<__m128i *>(p), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));
 }
 
 } // namespace sfi::simd

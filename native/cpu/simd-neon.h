@@ -69,6 +69,27 @@ SFI_INLINE void sum4(const Vec * x, float * out) {
     store(out, vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3])));
 }
 
+constexpr int kByteLanes = 16;
+
+using Bytes = uint8x16_t;
+using Flags = uint8x16_t; // -1 or 0
+
+constexpr int flag_in(int byte, int bit) { return (byte / kByteLanes * 8 + bit) * kByteLanes + byte % kByteLanes; }
+
+SFI_INLINE void  store_bytes(void * p, Bytes x) { vst1q_u8(static_cast<uint8_t *>(p), x); }
+SFI_INLINE Bytes splat_byte(const uint32_t * p) { return vreinterpretq_u8_u32(vld1q_dup_u32(p)); }
+SFI_INLINE Flags load_flags(const uint8_t * p, int i) {
+    return vtstq_u8(vld1q_u8(p + i / 8 * kByteLanes), vdupq_n_u8(uint8_t(1 << i % 8)));
+}
+SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) { return vmlsq_u8(sums, where, x); }
+
+// Rounds values that are in range.
+SFI_INLINE void store_i8(int8_t * p, Vec x) {
+    const int16x4_t halves = vmovn_s32(vcvtnq_s32_f32(x));
+    const int32_t   four   = vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(halves, halves))), 0);
+    std::memcpy(p, &four, sizeof four);
+}
+
 } // namespace sfi::simd
 
 #include "simd-float-cells.h"

@@ -92,6 +92,38 @@ SFI_INLINE void sum4(const Vec * x, float * out) {
     store(out, lanes([&](int i) { return sum(x[i]); }));
 }
 
+constexpr int kByteLanes = 8;
+
+using Bytes = uint64_t;
+using Flags = uint64_t; // 0xFF or 0
+
+constexpr uint64_t kOnes = 0x0101010101010101;
+
+constexpr int flag_in(int byte, int bit) { return (byte / kByteLanes * 8 + bit) * kByteLanes + byte % kByteLanes; }
+
+SFI_INLINE void  store_bytes(void * p, Bytes x) { std::memcpy(p, &x, sizeof x); }
+SFI_INLINE Bytes splat_byte(const uint32_t * p) { return uint64_t(*p) << 32 | *p; }
+
+SFI_INLINE Flags load_flags(const uint8_t * p, int i) {
+    uint64_t x;
+    std::memcpy(&x, p + i / 8 * kByteLanes, sizeof x);
+    return (x >> i % 8 & kOnes) * 0xFF;
+}
+
+// The top bits are added apart, so that no carry leaves its byte.
+SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) {
+    constexpr uint64_t kLow = 0x7F * kOnes;
+    x &= where;
+    return ((sums & kLow) + (x & kLow)) ^ ((sums ^ x) & ~kLow);
+}
+
+// Rounds values that are in range.
+SFI_INLINE void store_i8(int8_t * p, Vec x) {
+    for (int i = 0; i < kLanes; ++i) {
+        p[i] = int8_t(std::rint(x.at[i]));
+    }
+}
+
 } // namespace sfi::simd
 
 #include "simd-float-cells.h"

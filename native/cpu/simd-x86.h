@@ -3,12 +3,12 @@
 
 #include <immintrin.h>
 
-// GCC's integer vectors have 64-bit lanes. In a loop that adds them as 32-bit ones it keeps both views alive, and
+// GCC's integer vectors have 64-bit lanes. In a loop that adds them as narrower ones it keeps both views alive, and
 // spills.
 #if defined(__GNUC__)
-#define SFI_INT32_VECTOR(type) int32_t __attribute__((vector_size(sizeof(type))))
+#define SFI_VECTOR_OF(lane, type) lane __attribute__((vector_size(sizeof(type))))
 #else
-#define SFI_INT32_VECTOR(type) type
+#define SFI_VECTOR_OF(lane, type) type
 #endif
 
 namespace sfi::simd {

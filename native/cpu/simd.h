@@ -4,6 +4,9 @@
 //   Cells   kLanes cells of 32 bits, each holding kDepth Terms: two int16 where multiplying pairs of them is faster
 //           than multiplying floats (x86), else one float
 //   Sums    kLanes sums of products of cells
+//   Bytes   kByteLanes bytes, whose sums wrap round. `splat_byte` takes a word that holds the byte four times.
+//   Flags   a truth value for each of them. `load_flags(p, i)` takes the i-th set of them from packed bits, and
+//           `flag_in(byte, bit)` says which lane, counted through all sets, a bit stands for.
 #pragma once
 
 #include <cstdint>

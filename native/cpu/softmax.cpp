@@ -9,6 +9,14 @@ namespace sfi::cpu {
 
 using namespace simd;
 
+namespace {
+
+float sink_logit(const Params & p, int query) {
+    return p.sink_logits ? p.sink_logits[query % p.shape.n_head] : kMasked;
+}
+
+} // namespace
+
 void Partials::clear(int part) const {
     std::fill_n(values(part, 0), stride_, 0.0f);
     for (int query = 0; query < n_queries_; ++query) {
@@ -16,18 +24,30 @@ void Partials::clear(int part) const {
     }
 }
 
+float Partials::top(const Params & p, int query) const {
+    float top = std::max(sink_logit(p, query), kNoMax);
+    for (int part = 0; part < n_parts_; ++part) {
+        top = std::max(top, max(part, query));
+    }
+    return top;
+}
+
+float Partials::log_mass(const Params & p, int query) const {
+    const float top   = this->top(p, query);
+    float       total = std::exp(sink_logit(p, query) - top);
+    for (int part = 0; part < n_parts_; ++part) {
+        total += std::exp(std::max(max(part, query) - top, kExpFloor)) * mass(part, query);
+    }
+    return top + std::log(total);
+}
+
 void Partials::merge(const Params & p, const Team & team) const {
     const Range mine = team.share(n_queries_);
     for (int query = mine.begin; query < mine.end; ++query) {
-        const float sink = p.sink_logits ? p.sink_logits[query % p.shape.n_head] : kMasked;
-
-        float top = std::max(sink, kNoMax);
-        for (int part = 0; part < n_parts_; ++part) {
-            top = std::max(top, max(part, query));
-        }
+        const float top = this->top(p, query);
 
         float * out   = p.out + size_t(query) * d_v_;
-        float   total = std::exp(sink - top);
+        float   total = std::exp(sink_logit(p, query) - top);
         std::fill_n(out, d_v_, 0.0f);
         for (int part = 0; part < n_parts_; ++part) {
             if (max(part, query) - top <= kExpFloor) {

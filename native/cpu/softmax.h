@@ -29,10 +29,15 @@ class Partials {
 
     void clear(int part) const;
 
-    // Writes the op's output. The team must have synced since the last write to a part.
+    // The logarithm of the softmax's denominator so far. The team must have synced since the last write to a part.
+    float log_mass(const Params & p, int query) const;
+
+    // Writes the op's output. The same holds here.
     void merge(const Params & p, const Team & team) const;
 
   private:
+    float top(const Params & p, int query) const;
+
     int     n_parts_;
     int     n_queries_;
     int     d_v_;

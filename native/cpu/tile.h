@@ -5,6 +5,7 @@
 // reads one row of each at a time, head after head, which moves straight through every run.
 #pragma once
 
+#include "attend.h"
 #include "rows.h"
 
 #include <algorithm>
@@ -17,7 +18,8 @@ constexpr int kTileRows = 128; // between two softmax updates
 // Entry i of a tile is row i / kStreams of stream i % kStreams.
 struct TileRows {
     const char * at[kTileRows];
-    int          n; // a multiple of kStreams
+    const char * next[kTileRows]; // what to prefetch as each is read
+    int          n;               // a multiple of kStreams
 };
 
 // Queries times the attention scale: floats against f16 keys, else Terms, whose unit the caller applies.
@@ -27,9 +29,9 @@ struct TileQueries {
     int                n; // for each KV head
 };
 
-// Hardware prefetchers stop at page ends. The address may lie past the cache, which a prefetch allows.
-SFI_INLINE void prefetch_ahead(const char * p) {
-    simd::prefetch(reinterpret_cast<const void *>(reinterpret_cast<uintptr_t>(p) + 1024));
+// An address that may lie past the array, which a prefetch allows.
+SFI_INLINE const char * ahead(const void * p, size_t n_bytes) {
+    return reinterpret_cast<const char *>(reinterpret_cast<uintptr_t>(p) + n_bytes);
 }
 
 // Splits a KV head's queries into groups that fit the registers. A K or V vector is converted once for a whole group.
@@ -59,12 +61,12 @@ class QueryGroups {
 // sums[j][i] += (a block of row i) . (the same values of query j), for a row of each stream. `q` is an index into the
 // queries.
 template <class Block, int NQ, int NV>
-SFI_INLINE void dot_blocks(simd::Vec (&sums)[NQ][kStreams], const char * const * rows, size_t offset,
-                           const TileQueries & queries, size_t q, int d_k) {
+SFI_INLINE void dot_blocks(simd::Vec (&sums)[NQ][kStreams], const char * const * rows, const char * const * next,
+                           size_t offset, const TileQueries & queries, size_t q, int d_k) {
     using namespace simd;
     SFI_UNROLL
     for (int i = 0; i < kStreams; ++i) {
-        prefetch_ahead(rows[i] + offset);
+        prefetch(ahead(next[i], offset));
     }
     if constexpr (Block::kQuantized) {
         SFI_UNROLL
@@ -103,15 +105,15 @@ SFI_INLINE void dot_blocks(simd::Vec (&sums)[NQ][kStreams], const char * const *
 
 // logits[j][i] = query (first + j) . row i, for a row of each stream whose head begins at `offset`.
 template <class Block, int NQ>
-SFI_INLINE void score_rows(const char * const * rows, size_t offset, const TileQueries & queries, int first, int d_k,
-                           float * logits) {
+SFI_INLINE void score_rows(const char * const * rows, const char * const * next, size_t offset,
+                           const TileQueries & queries, int first, int d_k, float * logits) {
     simd::Vec sums[NQ][kStreams];
     SFI_UNROLL
     for (int i = 0; i < NQ * kStreams; ++i) {
         sums[i / kStreams][i % kStreams] = simd::zero();
     }
     for_each_block<Block>(d_k, [&](auto n, int d, size_t at) SFI_INLINE_LAMBDA {
-        dot_blocks<Block, NQ, decltype(n)::value>(sums, rows, offset + at, queries, size_t(first) * d_k + d, d_k);
+        dot_blocks<Block, NQ, decltype(n)::value>(sums, rows, next, offset + at, queries, size_t(first) * d_k + d, d_k);
     });
     SFI_UNROLL
     for (int j = 0; j < NQ; ++j) {
@@ -120,16 +122,17 @@ SFI_INLINE void score_rows(const char * const * rows, size_t offset, const TileQ
 }
 
 // logits: [n_head_kv][queries.n][kTileRows]
-template <class Block> void score_tile(const Shape & s, const TileRows & k, const TileQueries queries, float * logits) {
+template <class Block>
+void score_tile(const Shape & s, const Range heads, const TileRows & k, const TileQueries queries, float * logits) {
     const QueryGroups groups(queries.n);
     const size_t      bytes = s.k_bytes();
-    const int         d_k = s.d_k, n_heads = s.n_head_kv;
+    const int         d_k   = s.d_k;
     for (int first = 0; first < k.n; first += kStreams) {
-        for (int head = 0; head < n_heads; ++head) {
+        for (int head = heads.begin; head < heads.end; ++head) {
             groups.each([&](auto count, int j) SFI_INLINE_LAMBDA {
                 const int query = head * queries.n + j;
-                score_rows<Block, decltype(count)::value>(k.at + first, head * bytes, queries, query, d_k,
-                                                          logits + query * kTileRows + first);
+                score_rows<Block, decltype(count)::value>(k.at + first, k.next + first, head * bytes, queries, query,
+                                                          d_k, logits + query * kTileRows + first);
             });
         }
     }
@@ -137,7 +140,8 @@ template <class Block> void score_tile(const Shape & s, const TileRows & k, cons
 
 // values[j][NV vectors] += sum over the streams i of weights[j][i] * (a block of row i)
 template <class Block, int NQ, int NV>
-SFI_INLINE void add_blocks(const char * const * rows, size_t offset, const float * weights, float * values, int d_v) {
+SFI_INLINE void add_blocks(const char * const * rows, const char * const * next, size_t offset, const float * weights,
+                           float * values, int d_v) {
     using namespace simd;
     Vec sums[NQ][NV];
     SFI_UNROLL
@@ -146,7 +150,7 @@ SFI_INLINE void add_blocks(const char * const * rows, size_t offset, const float
     }
     SFI_UNROLL
     for (int i = 0; i < kStreams; ++i) {
-        prefetch_ahead(rows[i] + offset);
+        prefetch(ahead(next[i], offset));
         const Block block(rows[i] + offset);
 
         Vec weight[NQ];
@@ -173,18 +177,19 @@ SFI_INLINE void add_blocks(const char * const * rows, size_t offset, const float
 }
 
 // weights: [n_head][kTileRows], values: [n_head][d_v]
-template <class Block> void add_tile(const Shape & s, const TileRows & v, const float * weights, float * values) {
-    const int         d_v = s.d_v, n_heads = s.n_head_kv, group = s.group();
+template <class Block>
+void add_tile(const Shape & s, const Range heads, const TileRows & v, const float * weights, float * values) {
+    const int         d_v = s.d_v, group = s.group();
     const QueryGroups groups(group);
     const size_t      bytes = s.v_bytes();
     for (int first = 0; first < v.n; first += kStreams) {
-        for (int head = 0; head < n_heads; ++head) {
+        for (int head = heads.begin; head < heads.end; ++head) {
             groups.each([&](auto count, int j) SFI_INLINE_LAMBDA {
                 const int query = head * group + j;
                 for_each_block<Block>(d_v, [&](auto n, int d, size_t at) SFI_INLINE_LAMBDA {
-                    add_blocks<Block, decltype(count)::value, decltype(n)::value>(v.at + first, head * bytes + at,
-                                                                                  weights + query * kTileRows + first,
-                                                                                  values + query * d_v + d, d_v);
+                    add_blocks<Block, decltype(count)::value, decltype(n)::value>(
+                        v.at + first, v.next + first, head * bytes + at, weights + query * kTileRows + first,
+                        values + query * d_v + d, d_v);
                 });
             });
         }

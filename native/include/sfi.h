@@ -30,6 +30,7 @@ struct sfi_selector {
     int32_t n_queries;  // that a later one aims to hear for each KV head; fast steps make up the number
     int32_t look_ahead; // rows after a hit that share its score
     int32_t refine;     // run the published prior, fusion, Soft-NMS and head exclusivity
+    int32_t n_scout;    // rows that a fast step finds from the keys' codes, on average over the KV heads
 };
 
 // What the wrapper wants of one token's step. Without a plan, a token is read densely.
@@ -42,9 +43,9 @@ struct sfi_plan {
 
 struct sfi_status {
     int64_t steps[3];     // by sfi_step_kind; a dense batch counts as one
-    int64_t rows_read;    // by one-token steps, for each KV head of a global layer
+    int64_t rows_read;    // by one-token steps, in the mean KV head of a global layer
     int64_t rows_total;   // that dense attention would have read in those steps
-    int64_t state_bytes;  // at most: the packed rows, their index and the scratch
+    int64_t state_bytes;  // at most: the packed rows, the codes, their index and the scratch
     int64_t row_bytes;    // of K and V in all global layers, for one row
     int32_t last_kind;    // of the last step
     int32_t recent_start; // of the current selection
@@ -58,11 +59,12 @@ struct sfi_footprint {
     int64_t checkpoint; // the part of the caches that cannot be rewound: windows and recurrent states
 };
 
-// llama_init_from_model, with room for `max_selected` rows a KV head. If SFI does not cover the model or the
-// settings, the context is a stock one with the caller's settings, and `*reason` is a static string that says why.
+// llama_init_from_model, with room for `max_selected` rows a KV head and, if `scouts`, for the keys' codes in layers on
+// the CPU. If SFI does not cover the model or the settings, the context is a stock one with the caller's settings, and
+// `*reason` is a static string that says why.
 SFI_API struct llama_context * sfi_init_from_model(struct llama_model *                model,
                                                    const struct llama_context_params * params, int32_t max_selected,
-                                                   const char ** reason);
+                                                   int32_t scouts, const char ** reason);
 
 // The instruction set of the CPU op.
 SFI_API const char * sfi_kernel_name(void);
@@ -94,6 +96,9 @@ SFI_API void sfi_get_status(struct llama_context * ctx, struct sfi_status * stat
 
 // For tests: copy a KV head's selected rows, in slot order, and return their number. -1 if the layer has no selection.
 SFI_API int32_t sfi_get_selected(struct llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows);
+
+// The same for the rows that the last fast step scouted, ascending.
+SFI_API int32_t sfi_get_scouted(struct llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows);
 
 #ifdef __cplusplus
 }

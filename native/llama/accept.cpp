@@ -24,7 +24,7 @@ template <class T> T * exactly(llama_memory_i * memory) {
 Shape shape_of_layer(const llama_hparams & hparams, uint32_t il, KvType type_k, KvType type_v) {
     constexpr int kSomeRows = 256;
 
-    Shape shape;
+    Shape shape{};
     shape.n_tokens     = 1;
     shape.n_head       = int32_t(hparams.n_head(il));
     shape.n_head_kv    = int32_t(hparams.n_head_kv(il));

@@ -35,7 +35,7 @@ bool is_on_gpu(const llama_kv_cache & cache) {
 }
 
 // Null on success. What only the graph can tell is found here, by building it once.
-const char * attach(llama_context & ctx, int max_selected) {
+const char * attach(llama_context & ctx, int max_selected, bool scouts) {
     llama_kv_cache * cache = sfi::find_caches(ctx.get_memory()).global;
     if (!cache) {
         return "the model has a sparse attention or a cache of its own";
@@ -45,7 +45,7 @@ const char * attach(llama_context & ctx, int max_selected) {
         move_to_huge_pages(*cache);
     }
     try {
-        ctx.set_sfi(std::make_shared<sfi::Context>(*cache, max_selected, no_alloc));
+        ctx.set_sfi(std::make_shared<sfi::Context>(*cache, max_selected, scouts, no_alloc));
         ctx.sched_reserve();
     } catch (const std::exception &) {
         return is_on_gpu(*cache) ? sfi::kNoGpuMemory : "SFI's buffers do not fit in memory";
@@ -56,7 +56,7 @@ const char * attach(llama_context & ctx, int max_selected) {
 } // namespace
 
 llama_context * sfi_init_from_model(llama_model * model, const llama_context_params * params, int32_t max_selected,
-                                    const char ** reason) {
+                                    int32_t scouts, const char ** reason) {
     *reason = sfi::reason_to_decline(*model, *params);
     if (!*reason) {
         // The op reads V row by row, which is flash attention's layout.
@@ -64,7 +64,8 @@ llama_context * sfi_init_from_model(llama_model * model, const llama_context_par
         ours.flash_attn_type      = LLAMA_FLASH_ATTN_TYPE_ENABLED;
 
         llama_context * ctx = llama_init_from_model(model, ours);
-        *reason             = ctx ? attach(*ctx, max_selected) : "the model does not run with flash attention's layout";
+        *reason =
+            ctx ? attach(*ctx, max_selected, scouts != 0) : "the model does not run with flash attention's layout";
         if (!*reason) {
             return ctx;
         }
@@ -86,4 +87,8 @@ void sfi_get_status(llama_context * ctx, sfi_status * status) { *status = contex
 int32_t sfi_get_selected(llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows) {
     ctx->synchronize();
     return context_of(ctx).copy_selected(layer, kv_head, rows);
+}
+
+int32_t sfi_get_scouted(llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows) {
+    return context_of(ctx).copy_scouted(layer, kv_head, rows);
 }

@@ -36,7 +36,7 @@ struct Call {
     sfi_selector selector;
 };
 
-constexpr sfi_selector kPlain{4, 0, kSelected, 1, 1, 1, false}, kFull{4, 0, kSelected, 1, 1, 1, true};
+constexpr sfi_selector kPlain{4, 0, kSelected, 1, 1, 1, false, 0}, kFull{4, 0, kSelected, 1, 1, 1, true, 0};
 
 // CUDA captures the second run, and replays it for the others. Each slow step pools the query of the call before it.
 constexpr Call kCalls[] = {
@@ -141,7 +141,8 @@ std::optional<Results> run(ggml_backend_dev_t device, const Shape & s) {
     std::vector<float>   out(s.n_head * s.d_v);
     std::vector<int32_t> slots(s.n_head_kv * kSelected);
     for (const Call & call : kCalls) {
-        Step step{call.kind, call.n_rows, kRecentStart, call.n_held, call.selector, int32_t(std::size(kEcho)), {}, 0};
+        Step step{call.kind, call.n_rows, kRecentStart, call.n_held, call.selector, int32_t(std::size(kEcho)), {},
+                  0,         0,           0.0f};
         std::copy(std::begin(kEcho), std::end(kEcho), step.echo);
         ggml_backend_tensor_set(sources[kSrcStep], &step, 0, sizeof step);
         upload(sources[kSrcQ], inputs.queries(call.topic));

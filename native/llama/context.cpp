@@ -12,15 +12,34 @@ namespace sfi {
 // Fast steps from one stored query to the next. Three of them then spread over a usual sentence.
 constexpr int kQueryStride = 8;
 
-Context::Context(llama_kv_cache & cache, int max_selected, bool no_alloc) :
+Context::Context(llama_kv_cache & cache, int max_selected, bool scouts, bool no_alloc) :
     cache_(cache),
     max_selected_(std::clamp<int>(max_selected, 0, int(cache.get_size()))),
+    scouts_(scouts),
     no_alloc_(no_alloc) {
     invalidate();
 }
 
+template <class F> double Context::mean_over_scouts(F total) const {
+    double sum     = 0.0;
+    int    n_heads = 0;
+    for (const auto & entry : layers_) {
+        if (const Layer & layer = entry.second; layer.shape.has_codes && !no_alloc_) {
+            sum += total(layer);
+            n_heads += layer.shape.n_head_kv;
+        }
+    }
+    return sum / std::max(n_heads, 1);
+}
+
+sfi_status Context::status() const {
+    sfi_status status = status_;
+    status.rows_read += int64_t(mean_over_scouts([](const Layer & layer) { return double(*layer.scout().n_read); }));
+    return status;
+}
+
 void Context::invalidate() {
-    n_held_ = 0;
+    n_held_ = n_coded_ = 0;
     stored_positions_.fill(-1);
 }
 
@@ -42,6 +61,7 @@ void Context::notice_edits() {
     }
     n_ordered_ = first;
     n_held_    = 0;
+    n_coded_   = std::min(n_coded_, int(first) / kCodeRows * kCodeRows);
     // Queries from before the edit still belong to this history: a regenerated reply pools the same ones.
     std::replace_if(stored_positions_.begin(), stored_positions_.end(), [&](int at) { return at >= int(first); }, -1);
 }
@@ -130,6 +150,12 @@ bool Context::plan_slow(const sfi_plan & plan, Step & step) {
     step.selector = selector_ = selector;
     step.n_held               = std::exchange(n_held_, selector.n_selected);
     step.recent_start = status_.recent_start = recent_start;
+
+    // The step codes every block that has a candidate. One that is not yet full is coded again next time.
+    step.n_coded = n_coded_;
+    if (selector.n_scout > 0) {
+        n_coded_ = std::max(n_coded_, std::min(round_up(recent_start, kCodeRows), step.n_rows / kCodeRows * kCodeRows));
+    }
     return true;
 }
 
@@ -152,6 +178,8 @@ void Context::plan_fast(const sfi_plan & plan, Step & step) {
     step.selector     = selector_;
     step.n_held       = n_held_;
     step.recent_start = status_.recent_start;
+    step.mean_need    = float(mean_over_scouts(
+        [](const Layer & layer) { return double(layer.shape.n_head_kv) * layer.scout().mean_need(layer.shape); }));
 
     step.reply_query = kNotStored;
     if (const int n = count_reply_queries(selector_.n_queries); n > 0 && ++n_fast_ % kQueryStride == 0) {
@@ -221,6 +249,23 @@ int Context::copy_selected(int il, int kv_head, int32_t * rows) const {
     const size_t offset = size_t(kv_head) * max_selected_ * sizeof(int32_t);
     ggml_backend_tensor_get(found->second.state, rows, offset, n_held_ * sizeof(int32_t));
     return n_held_;
+}
+
+int Context::copy_scouted(int il, int kv_head, int32_t * rows) const {
+    const auto found = layers_.find(il);
+    if (found == layers_.end() || kv_head < 0 || kv_head >= found->second.shape.n_head_kv) {
+        return -1;
+    }
+    const ScoutState scout       = found->second.scout();
+    const bool       has_scouted = scout.found && selector_.n_scout > 0 && status_.last_kind == SFI_STEP_FAST;
+
+    int n = 0;
+    for (int row = 0; has_scouted && row < status_.recent_start; ++row) {
+        if (scout.found[kv_head * scout.n_words + row / 64] >> (row % 64) & 1) {
+            rows[n++] = row;
+        }
+    }
+    return n;
 }
 
 } // namespace sfi

@@ -18,11 +18,13 @@ namespace sfi {
 class Context {
   public:
     // `cache` holds the global layers, and outlives this. With `no_alloc` it is only there to be measured.
-    Context(llama_kv_cache & cache, int max_selected, bool no_alloc);
+    Context(llama_kv_cache & cache, int max_selected, bool scouts, bool no_alloc);
 
     int max_selected() const { return max_selected_; }
 
-    const sfi_status & status() const { return status_; }
+    bool scouts() const { return scouts_; }
+
+    sfi_status status() const;
 
     const std::string & kernel() const { return kernel_; }
 
@@ -55,6 +57,7 @@ class Context {
     std::map<ggml_backend_buffer_type_t, size_t> memory_breakdown() const;
 
     int copy_selected(int il, int kv_head, int32_t * rows) const;
+    int copy_scouted(int il, int kv_head, int32_t * rows) const;
 
   private:
     struct Layer {
@@ -62,17 +65,25 @@ class Context {
         ggml_context_ptr        context;
         ggml_backend_buffer_ptr buffer;
         ggml_tensor *           state;
+
+        // Only a layer in host memory has codes.
+        ScoutState scout() const { return LayerState(shape, state->data).scout; }
     };
 
     void notice_edits();
     Step begin_step(const sfi_plan & plan, int n_rows, int n_tokens);
     bool plan_slow(const sfi_plan & plan, Step & step);
     void plan_fast(const sfi_plan & plan, Step & step);
-    int  count_prompt_queries(int most, int n_rows) const;
-    int  count_reply_queries(int n_queries) const;
+
+    // The mean over all KV heads that scout, of a figure that `total` adds up for one layer.
+    template <class F> double mean_over_scouts(F total) const;
+
+    int count_prompt_queries(int most, int n_rows) const;
+    int count_reply_queries(int n_queries) const;
 
     llama_kv_cache & cache_;
     const int        max_selected_;
+    const bool       scouts_;
     const bool       no_alloc_;
 
     std::map<int, Layer> layers_; // by model layer: some models share one KV between layers
@@ -87,6 +98,7 @@ class Context {
     std::string kernel_;
 
     uint32_t     n_ordered_ = 0; // leading cells known to hold their own position
+    int          n_coded_   = 0; // leading rows whose codes are current
     int          n_held_    = 0; // 0: there is no current selection
     sfi_selector selector_{};    // that made the selection
 

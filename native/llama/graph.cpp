@@ -140,6 +140,7 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
     shape.max_selected = selects ? context->max_selected() : 0;
     shape.scale        = kq_scale;
     shape.softcap      = graph.hparams.attn_soft_cap ? graph.hparams.f_attn_logit_softcapping : 0.0f;
+    shape.has_codes    = shape.max_selected > 0 && context->scouts() && !home.op;
 
     const StepInput * step   = selects ? &StepInput::of(graph, shape.n_kv) : nullptr;
     ggml_tensor *     state  = selects ? context->layer_state(il, shape, k, home) : nullptr;

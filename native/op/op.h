@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 
 #if defined(__CUDACC__)
 #define SFI_HOST_DEVICE __host__ __device__
@@ -46,7 +47,8 @@ struct Shape {
     int32_t n_ctx;        // rows in the whole cache
     int32_t max_selected; // slots for each KV head; 0 in a layer that only runs dense
     float   scale;
-    float   softcap; // 0: none
+    float   softcap;   // 0: none
+    int32_t has_codes; // for the scout
 
     SFI_HOST_DEVICE int    group() const { return n_head / n_head_kv; }
     SFI_HOST_DEVICE size_t k_bytes() const { return row_bytes(type_k, d_k); }
@@ -77,6 +79,8 @@ struct Step {
     int32_t      n_echo;
     int32_t      echo[SFI_MAX_ECHO]; // ascending
     int32_t      reply_query;        // which of the reply's stored queries a fast step replaces, or kNotStored
+    int32_t      n_coded;            // rows whose codes are current as a slow step begins, in whole blocks
+    float        mean_need;          // over all layers, by which they share the scout's rows; 0 shares them evenly
 
     // Where the query at `position`, one of this step's, is stored.
     SFI_HOST_DEVICE int store_at(int position) const {
@@ -112,6 +116,42 @@ class Arena {
     size_t size_ = 0;
 };
 
+// A key's code is a bit for each channel: whether it lies above the mean of its block of rows.
+constexpr int kCodeRows  = 256;
+constexpr int kCodeBytes = kCodeRows / 8; // of one channel in a block
+
+// What the scout keeps. A row has n_head_kv * d_k channels.
+struct ScoutState {
+    size_t     n_channels;
+    int64_t *  n_read;  // rows, by all fast steps and KV heads
+    float *    need;    // [n_head] how much each wants the scout's rows, as of the last slow step
+    uint64_t * found;   // [n_head_kv][n_words] a bit for each row that the last fast step scouted
+    float *    scale;   // [n_channels] the mean of the candidates' blocks' spreads
+    float *    means;   // [n_blocks][n_channels]
+    float *    spreads; // [n_blocks][n_channels] the mean distance from the mean
+    uint8_t *  codes;   // [n_blocks][n_channels][kCodeBytes], in an order of rows that suits the instruction set
+    size_t     n_words;
+    size_t     zeros_end; // in the arena: what follows `need` is written before it is read
+
+    ScoutState() = default;
+
+    ScoutState(const Shape & s, Arena & arena) : n_channels(size_t(s.n_head_kv) * s.d_k) {
+        const size_t n_blocks = ceil_div(s.n_ctx, kCodeRows);
+
+        n_words   = n_blocks * kCodeRows / 64;
+        n_read    = arena.take<int64_t>(1);
+        need      = arena.take<float>(s.n_head);
+        zeros_end = arena.size();
+        found     = arena.take<uint64_t>(s.n_head_kv * n_words);
+        scale     = arena.take<float>(n_channels);
+        means     = arena.take<float>(n_blocks * n_channels);
+        spreads   = arena.take<float>(n_blocks * n_channels);
+        codes     = arena.take<uint8_t>(n_blocks * n_channels * kCodeBytes);
+    }
+
+    float mean_need(const Shape & s) const { return std::accumulate(need, need + s.n_head, 0.0f) / float(s.n_head); }
+};
+
 // What a layer keeps between steps, in one tensor beside its K.
 struct LayerState {
     size_t     n_words; // of a head's bitmap
@@ -121,7 +161,8 @@ struct LayerState {
     char *     k;       // [max_selected][n_head_kv] packed rows, laid out and typed like the cache
     char *     v;
     size_t     queries_offset;
-    size_t     index_size; // of all that comes before k
+    ScoutState scout{};    // if the shape has codes
+    size_t     index_size; // of what has to start as zeros
     size_t     size;
 
     LayerState(const Shape & s, void * base) : n_words(ceil_div<size_t>(s.n_ctx, 64)) {
@@ -133,9 +174,13 @@ struct LayerState {
         queries_offset = arena.size();
         queries        = arena.take<float>(size_t(kStoredQueries) * s.n_head * s.d_k);
         index_size     = arena.size();
-        k              = arena.take<char>(n_slots * s.k_bytes());
-        v              = arena.take<char>(n_slots * s.v_bytes());
-        size           = arena.size();
+        if (s.has_codes) {
+            scout      = ScoutState(s, arena);
+            index_size = scout.zeros_end;
+        }
+        k    = arena.take<char>(n_slots * s.k_bytes());
+        v    = arena.take<char>(n_slots * s.v_bytes());
+        size = arena.size();
     }
 
     bool holds(int head, int row) const { return held[head * n_words + row / 64] >> (row % 64) & 1; }

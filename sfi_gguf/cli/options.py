@@ -46,7 +46,8 @@ def or_default(parse: Callable[[str], T], *spellings: str) -> Callable[[str], T 
 
 def filled(kind: Callable[..., T], args: argparse.Namespace, **others: Any) -> T:
     """`kind`, with the flags that have its parameters' names."""
-    return kind(**{name: getattr(args, name) for name in inspect.signature(kind).parameters.keys() - others} | others)
+    names = inspect.signature(kind).parameters
+    return kind(**{name: value for name, value in vars(args).items() if name in names} | others)
 
 
 def non_blank(text: str) -> str:

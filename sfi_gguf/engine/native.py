@@ -21,6 +21,7 @@ class Selector(ctypes.Structure):
         ("n_queries", c_int32),
         ("look_ahead", c_int32),
         ("refine", c_int32),
+        ("n_scout", c_int32),
     )
 
 
@@ -50,7 +51,13 @@ def _bind(name: str, result: Any, *arguments: Any) -> Any:
 
 
 init_from_model = _bind(
-    "sfi_init_from_model", c_void_p, c_void_p, POINTER(llama_cpp.llama_context_params), c_int32, POINTER(c_char_p)
+    "sfi_init_from_model",
+    c_void_p,
+    c_void_p,
+    POINTER(llama_cpp.llama_context_params),
+    c_int32,
+    c_int32,
+    POINTER(c_char_p),
 )
 kernel_name = _bind("sfi_kernel_name", c_char_p)
 get_gpu = _bind("sfi_get_gpu", c_char_p, c_int32, POINTER(c_int64))
@@ -60,6 +67,7 @@ get_kernel = _bind("sfi_get_kernel", c_char_p, c_void_p)
 set_plans = _bind("sfi_set_plans", None, c_void_p, POINTER(Plan), c_int32)
 get_status = _bind("sfi_get_status", None, c_void_p, POINTER(Status))
 get_selected = _bind("sfi_get_selected", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
+get_scouted = _bind("sfi_get_scouted", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
 fill_cache = _bind("sfi_fill_cache", c_int32, c_void_p, c_int32)
 
 
@@ -69,6 +77,7 @@ def make_context(model: int, params: Any, config: SfiConfig | None) -> tuple[int
         return llama_cpp.llama_init_from_model(model, params), "sfi=None asks for upstream's attention"
     reason = c_char_p()
     # llama.cpp rounds the context up to a multiple of 256.
-    max_selected = config.selected(params.n_ctx + 255) if config.sparse else 0
-    ctx = init_from_model(model, params, max_selected, reason)
+    in_use = [config, config.without_scout()] if get_gpu(0, c_int64()) else [config]
+    max_selected = max(each.selected(params.n_ctx + 255) for each in in_use) if config.sparse else 0
+    ctx = init_from_model(model, params, max_selected, config.scout > 0, reason)
     return ctx, None if reason.value is None else reason.value.decode()

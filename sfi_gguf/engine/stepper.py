@@ -25,6 +25,7 @@ class Stepper:
     def restart(self) -> None:
         """The history or the configuration changed other than by a step."""
         self._schedule = None
+        self._config_in_use = self.config.without_scout() if "cuda" in self._kernel else self.config
         native.set_plans(self._ctx, None, 0)  # a decode may have failed before it took them
         native.get_status(self._ctx, self.status)
 
@@ -33,7 +34,7 @@ class Stepper:
 
         A slow step is the last, since the plans after it depend on the selection that it makes.
         """
-        config = self.config
+        config = self._config_in_use
         if self._schedule is None or len(self._schedule) != len(history):
             self._schedule = Schedule(config, self._vocabulary, list(history))
         plans, self._planned = (native.Plan * len(tokens))(), []
@@ -89,4 +90,5 @@ def selector(config: SfiConfig, n_rows: int) -> native.Selector:
         n_queries=config.queries,
         look_ahead=config.look_ahead,
         refine=config.refine,
+        n_scout=config.scouted(n_rows),
     )

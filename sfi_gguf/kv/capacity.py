@@ -73,7 +73,7 @@ class Capacity:
                 self._check_fits(Shape(requested.n_ctx, types))
             self.limits = {types: requested.n_ctx}
         self.n_ctx = max(self.limits.values())
-        self.smallest = _smallest_size(header, self.n_ctx)
+        self.smallest = smallest_size(header, self.n_ctx)
 
     def types_for(self, n_prompt: int) -> KvTypes:
         wanted = min(n_prompt + REPLY_ROOM, self.n_ctx)
@@ -159,7 +159,7 @@ class Capacity:
             )
 
 
-def _smallest_size(header: Header, n_ctx: int) -> int:
+def smallest_size(header: Header, n_ctx: int) -> int:
     """LongRoPE rotates keys by the size of the cache, so a cache must not grow across its threshold."""
     long = header.metadata["general.architecture"] in _LONG_ROPE or header.key("rope.scaling.type") == "longrope"
     threshold = header.key("rope.scaling.original_context_length") or 0

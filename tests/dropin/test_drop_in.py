@@ -11,7 +11,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import tiny_models
-from engine_tools import SMALL, load, logits, random_tokens, step
+from engine_tools import SMALL, Watched, load, logits, random_tokens, step
 
 import sfi_gguf as llama_cpp
 from sfi_gguf import SfiConfig, StateError
@@ -52,8 +52,18 @@ def test_sfi_is_on_by_default_and_dense_while_the_context_fits_the_budget(tiny):
     assert llm.sfi_stats.kernel in ("avx512", "avx2", "neon", "plain")
 
 
+def test_stats_count_the_rows_that_the_scout_finds(tiny):
+    llm = load(tiny(), Watched, sfi=SfiConfig(recent=16, min_selected=24, max_selected=24, echo=0))
+    llm.eval(PROMPT)
+    llm.eval([300])
+    llm.eval([301])
+    found = [len(rows) for layer in (0, 1) for rows in llm.scouted(layer, 2)]
+    assert 12 < np.mean(found) < 48
+    assert llm.sfi_stats.rows_read == 201 + (4 + 24 + 18) + sum(found) // 4
+
+
 def test_stats_count_the_rows_read_and_outlive_the_model(tiny):
-    llm = load(tiny(), sfi=SfiConfig(recent=16, min_selected=24, max_selected=24, echo=0))
+    llm = load(tiny(), sfi=SfiConfig(recent=16, min_selected=24, max_selected=24, echo=0, scout=0))
     llm.eval(PROMPT)
     for token in PROMPT[:3]:
         llm.eval([token])

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny_models
-from engine_tools import SMALL, Watched, load, open_probe, random_tokens, run, step
+from engine_tools import SCOUTING, SMALL, Watched, load, open_probe, random_tokens, run, step
 from sfi_gguf.llama_speculative import LlamaPromptLookupDecoding
 
 import sfi_gguf
@@ -24,8 +24,9 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS)
-def test_every_kind_of_step_equals_masked_dense_attention(tiny, family, options):
-    llm = load(tiny(family), Watched, sfi=SMALL, **options)
+@pytest.mark.parametrize("config", [SMALL, SCOUTING], ids=["frozen", "scouting"])
+def test_every_kind_of_step_equals_masked_dense_attention(tiny, family, options, config):
+    llm = load(tiny(family), Watched, sfi=config, **options)
     tokens = random_tokens(280)
     llm.eval(tokens[:240])
     llm.check_calls()
@@ -36,7 +37,7 @@ def test_every_kind_of_step_equals_masked_dense_attention(tiny, family, options)
     stats = llm.sfi_stats
     assert (stats.reason, stats.fast_steps + stats.slow_steps) == (None, 40)
     assert stats.fast_steps >= 30
-    assert stats.rows_read_share < 0.4
+    assert stats.rows_read_share < 0.4 + config.scout / 240
     assert n_echo > 0
 
 
@@ -54,6 +55,19 @@ def test_known_tokens_take_the_same_steps_in_a_batch_as_one_by_one(tiny, family,
     # A batch rounds differently outside our steps, which may settle a near tie in a selection the other way.
     dense = run(load(tiny(family), sfi=SfiConfig.dense(), **options), tokens, n_prompt)[1:]
     assert np.abs(rows - expected).mean() < 0.05 * np.abs(dense - expected).mean()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt-oss"])
+def test_the_scout_brings_the_logits_closer_to_dense_in_a_batch_as_one_by_one(tiny, family):
+    tokens, config = random_tokens(330), replace(SCOUTING, scout=24)
+    dense, frozen, scouting = (
+        run(load(tiny(family), sfi=sfi), tokens, 230)[1:] for sfi in (SfiConfig.dense(), SMALL, config)
+    )
+    assert np.abs(scouting - dense).mean() < 0.8 * np.abs(frozen - dense).mean()
+    probe = open_probe(tiny(family), config)
+    probe.begin(tokens[:230], config)
+    batch = np.array([row.copy() for row, _ in probe.steps(tokens[230:])])
+    assert np.abs(batch - scouting).mean() < 0.25 * np.abs(dense - scouting).mean()
 
 
 def test_a_batch_that_cannot_take_its_steps_is_not_passed_off_as_sparse(tiny):

@@ -13,6 +13,7 @@ from sfi_gguf.measure.eval.estimates import kl_divergence
 pytestmark = pytest.mark.slow
 
 DEPTH = 6000
+ROOMY = SfiConfig(min_selected=2016)  # holds the default and the published method
 
 
 def prose(probe, n_characters):
@@ -43,7 +44,7 @@ def gemma(tmp_path_factory):
 
 def test_it_repeats_a_passage_from_the_middle_on_fast_steps_where_dense_attention_does(gemma):
     """On Gemma, because the small SmolLM2 models do not copy 100 tokens from so far back even when dense."""
-    probe = open_probe(gemma, SfiConfig.paper(), size=7168)
+    probe = open_probe(gemma, ROOMY, size=7168)
     tokens = prose(probe, 50_000)
     context, copy = tokens[:DEPTH] + probe.weights.tokenize("\n\n", special=False), tokens[2600:3400]
 
@@ -71,7 +72,7 @@ def test_it_repeats_a_passage_from_the_middle_on_fast_steps_where_dense_attentio
 
 
 def test_the_default_stays_close_to_dense_and_well_ahead_of_the_published_method(smol):
-    probe = open_probe(smol, SfiConfig.paper(), size=8192)
+    probe = open_probe(smol, ROOMY, size=8192)
     tokens = prose(probe, 50_000)
     prompt, continuation = tokens[:DEPTH], tokens[DEPTH : DEPTH + 250]
     probe.begin(prompt, SfiConfig.dense())

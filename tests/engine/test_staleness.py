@@ -1,4 +1,4 @@
-"""No step uses a selection that was made before the cache changed."""
+"""No step uses a selection, or a key's code, that was made before the cache changed."""
 
 import ctypes
 import itertools
@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny_models
-from engine_tools import SMALL, Watched, load, random_tokens, step
+from engine_tools import SCOUTING, SMALL, Watched, load, random_tokens, step
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,9 +28,9 @@ ACTIONS = st.lists(
 @given(actions=ACTIONS)
 def test_any_history_leaves_the_op_equal_to_the_reference(tiny, family, actions):
     # No span ends in so few steps, so a step is slow exactly when something has made the selection stale.
-    llm = load(tiny(family), Watched, sfi=replace(SMALL, min_span=500, max_span=500), n_ctx=1024)
+    llm = load(tiny(family), Watched, sfi=replace(SCOUTING, min_span=500, max_span=500), n_ctx=1024)
     seeds = itertools.count()
-    llm.eval(random_tokens(150, next(seeds)))
+    llm.eval(random_tokens(270, next(seeds)))  # rewinds reach into the first block of codes
     saved, invalidated = llm.save_state(), True
 
     for action, n in actions:
@@ -84,6 +84,20 @@ def rewind_natively(llm, _):
     llm._ctx.kv_cache_seq_rm(0, llm.n_tokens, -1)
 
 
+def rewrite_natively(llm, _):
+    llm.n_tokens = 100
+    llm.eval(random_tokens(500, seed=9))
+
+
+def shift_natively(llm, _):
+    """Drops the oldest rows, as an app does at a full context, and then compacts the cache through a saved state."""
+    llm._ctx.kv_cache_seq_rm(0, 0, 50)
+    llm._ctx.kv_cache_seq_shift(0, 50, -1, -50)
+    llm.n_tokens -= 50
+    llm.eval([300])
+    llm.load_state(llm.save_state())
+
+
 def shift_there_and_back(llm, _):
     llm._ctx.kv_cache_seq_shift(0, 0, -1, 5)
     llm._ctx.kv_cache_seq_shift(0, 0, -1, -5)
@@ -115,6 +129,19 @@ def test_the_native_side_turns_a_stale_fast_step_into_a_slow_one(tiny, tmp_path,
     assert [force_fast(llm), force_fast(llm)] == [Kind.SLOW, Kind.FAST]
 
 
+@pytest.mark.parametrize("change", [restore_natively, rewrite_natively, shift_natively])
+def test_the_codes_of_whole_blocks_follow_the_cache(tiny, tmp_path, change):
+    llm = load(tiny(), Watched, sfi=SCOUTING, n_ctx=1024)
+    llm.eval(random_tokens(600))
+    assert step(llm, 300) == "slow"
+    change(llm, tmp_path)
+    llm.calls.clear()
+    for kind in ("slow", "fast", "fast"):
+        assert step(llm, 301) == kind
+        llm.check_calls()
+    assert any(llm.scouted(0, 2))
+
+
 def test_a_refused_token_leaves_no_plan_behind(tiny):
     llm = load(tiny(), sfi=SMALL, n_ctx=256)
     llm.eval(random_tokens(255))
@@ -129,7 +156,9 @@ def test_a_refused_token_leaves_no_plan_behind(tiny):
 
 
 def test_the_first_selection_of_a_reply_pools_the_prompts_last_queries(tiny):
-    paper = sfi_gguf.SfiConfig(recent=16, min_selected=30, max_selected=30, echo=0, look_ahead=0, refine=True)
+    paper = sfi_gguf.SfiConfig(
+        recent=16, min_selected=30, max_selected=30, echo=0, look_ahead=0, refine=True
+    ).without_scout()
     llm = load(tiny(), Watched, sfi=paper, n_batch=64)
     llm.eval(random_tokens(197))  # its last 16 tokens span two batches
     prompt = [np.concatenate([call.q for call in llm.calls if call.layer == layer]) for layer in (0, 1)]

@@ -42,7 +42,7 @@ def test_it_foretells_a_real_context_between_and_beyond_the_measured_lengths(tin
 def test_q8_0_takes_less_where_the_model_can_have_it(tiny):
     rows = 2 * 2 * 2 * 64 * 65536  # K and V, layers, KV heads, their size, tokens
     saved = measure(tiny()).of_context(65536).host - measure(tiny(), Q8).of_context(65536).host
-    assert saved == pytest.approx(rows * (2 - 34 / 32) * 17 / 16, 0.02)
+    assert saved == pytest.approx(rows * (2 - 34 / 32) * (1 + 1024 / 65536), 0.02)
     with pytest.raises(ModelError):
         measure(tiny(head_size=48), Q8)
 

@@ -11,6 +11,7 @@ from sfi_gguf.cli import bench as bench_command
 from sfi_gguf.cli import eval as eval_command
 from sfi_gguf.cli.main import main
 from sfi_gguf.engine import native
+from sfi_gguf.engine.context import Context
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.bench import report as bench_report
 from sfi_gguf.measure.bench import run as bench
@@ -24,6 +25,18 @@ from sfi_gguf.policy import Kind
 TINY_SHAPE = shapes.Shape(
     architecture="qwen3", layers=2, width=64, feed_forward=64, heads=8, head_size=32, vocabulary=9000
 )
+
+
+@pytest.fixture
+def prompts(tmp_path, monkeypatch):
+    """The prompt cache, which exists, so that no notice tells of it."""
+    folder = tmp_path / "prompts"
+    folder.mkdir()
+    monkeypatch.setattr("sfi_gguf.cli.model_options.prompt_cache_folder", lambda: folder)
+    return folder
+
+
+pytestmark = pytest.mark.usefixtures("prompts")
 
 
 def test_ratios_are_against_stocks_best_setting_and_the_limit_follows_the_rows_read():
@@ -62,7 +75,7 @@ def test_bench_times_every_engine(tmp_path, capsys, read):
     report = json.loads(capsys.readouterr().out)
     sfi, dense, off, on = report["depths"][0]["engines"]
     assert (sfi["steps"], dense["slow_share"], max(off["ratio"], on["ratio"])) == (60, 0, 1)
-    assert 1 / 60 <= sfi["slow_share"] <= 4 / 60
+    assert sfi["slow_share"] == 1 / 60
     assert [bool(row["read_seconds"]) for row in (sfi, dense, off, on)] == [read == "all", False, read == "all", False]
     assert ("filled in place" in bench_report.render(report)) == (read == "none")
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
@@ -129,7 +142,7 @@ def test_compared_policies_have_the_budgets_that_they_claim():
 
 
 def test_questions_after_one_earlier_turn_share_it_and_get_the_same_logits(tiny):
-    config = SfiConfig(min_selected=32, max_selected=32, recent=16, echo=16)
+    config = SfiConfig(min_selected=32, max_selected=32, recent=16, echo=16).without_scout()
     prompt, reply, first, second = np.split(np.random.default_rng(0).integers(10, 200, 350), [300, 310, 330])
     evaluated = []
     probe = open_probe(tiny(), config, on_tokens=evaluated.append)
@@ -166,7 +179,7 @@ def test_eval_ends_a_task_with_enough_cases_and_reports_after_ctrl_c(tiny, monke
         cases.add(case)
         if len(cases) == stop_at and policy == policies.DENSE:
             raise KeyboardInterrupt
-        return [True], [False]
+        return [True], [False], [np.zeros(2)]
 
     monkeypatch.setattr(Trials, "_mark", mark)
     options = ["--depth", "3000", "--documents", "3", "--cases", "2", "--enough", "3", "--tasks", "needle,paraphrase"]
@@ -175,6 +188,28 @@ def test_eval_ends_a_task_with_enough_cases_and_reports_after_ctrl_c(tiny, monke
     counts = [result["policies"] for result in report["results"] if result["measure"] == "exact match"]
     assert [[count[policy]["n"] for count in counts] for policy in report["policies"]] == [asked] * 3
     assert ("stopped early" in scorecard.render(report)) == bool(stop_at)
+
+
+def test_eval_keeps_a_documents_kv_between_runs(tiny, prompts, monkeypatch, capsys):
+    read, decode = [], Context.decode
+    monkeypatch.setattr(
+        Context, "decode", lambda self, tokens, *a, **k: read.extend(tokens) or decode(self, tokens, *a, **k)
+    )
+
+    def run(*options):
+        read.clear()
+        assert (
+            main(["eval", str(tiny()), "--depth", "2500", "--tasks", "prose", "--tokens", "20", "--json", *options])
+            == 0
+        )
+        return json.loads(capsys.readouterr().out)["results"][0]["policies"]["default"]["value"], len(read)
+
+    uncached = run("--no-cache")
+    assert list(prompts.iterdir()) == []
+    assert run() == uncached
+    kl, n_read = run()
+    assert kl == pytest.approx(uncached[0], rel=0.05)
+    assert n_read < 100 < 2400 < uncached[1]
 
 
 def test_a_text_shorter_than_the_long_reply_is_given_whole(tiny, tmp_path, capsys):

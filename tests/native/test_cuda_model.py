@@ -61,7 +61,9 @@ def model(gpu, tiny):
 )
 def test_steps_on_a_gpu_give_the_cpus_logits(model, family, options, kernel):
     """Every candidate is selected, so that no near tie can part the two."""
-    sfi = sfi_gguf.SfiConfig(recent=16, min_selected=229, max_selected=229, echo=0, min_span=30, max_span=30)
+    sfi = sfi_gguf.SfiConfig(
+        recent=16, min_selected=229, max_selected=229, echo=0, min_span=30, max_span=30
+    ).without_scout()
     ours = model(family, sfi=sfi, **options)
     on_cpu = model(family, sfi=sfi, **options | {"n_gpu_layers": 0, "op_offload": False})
     tokens = random_tokens(262)  # past row 256, where the graph is built again
@@ -71,6 +73,15 @@ def test_steps_on_a_gpu_give_the_cpus_logits(model, family, options, kernel):
     assert (stats.reason, stats.kernel) == (None, kernel.format(cpu=native.kernel_name().decode()))
     assert (stats.slow_steps, stats.fast_steps, stats.dense_steps) == (1, 12, on_cpu.sfi_stats.dense_steps)
     np.testing.assert_allclose(got, expected, atol=0.15 if "type_k" in options else 0.05 if REAL_GPU else 0.02)
+
+
+@pytest.mark.parametrize("options", [ALL, {"n_gpu_layers": 2}])
+def test_the_default_makes_up_for_the_scout_on_a_gpu(model, options):
+    llm = model(sfi=sfi_gguf.SfiConfig(echo=0), n_ctx=2560, **options)
+    assert native.fill_cache(llm.ctx, 2400)
+    llm.n_tokens, llm.input_ids[:2400] = 2400, 300
+    assert [step(llm, 300), step(llm, 301)] == ["slow", "fast"]
+    assert llm.sfi_stats.rows_read == 2401 + (4 + 1536 + 258)
 
 
 @pytest.mark.parametrize("options", [ALL, {"n_gpu_layers": 2}, {"n_gpu_layers": 0}])
@@ -122,7 +133,9 @@ def test_a_step_runs_beside_its_cache_and_neither_allocates_nor_moves_it(gpu, mo
 
 def test_a_batch_of_steps_needs_its_cache_in_host_memory_but_may_use_a_gpu_beside(gpu, tiny):
     """As in `eval`, whose large products go to a GPU. Every candidate is selected."""
-    sfi = sfi_gguf.SfiConfig(recent=16, min_selected=229, max_selected=229, echo=0, min_span=64, max_span=64)
+    sfi = sfi_gguf.SfiConfig(
+        recent=16, min_selected=229, max_selected=229, echo=0, min_span=64, max_span=64
+    ).without_scout()
     tokens = random_tokens(300)
 
     def steps(**options):

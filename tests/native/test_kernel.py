@@ -68,7 +68,7 @@ def case(request):
 class Layer:
     """Seeded K and V, and the op and the reference over them."""
 
-    def __init__(self, runner, case, max_selected=70):
+    def __init__(self, runner, case, max_selected=70, codes=False):
         self.runner, self.case = runner, case
         self.rng = np.random.default_rng(case.d + case.rows)
         lengths = self.rng.uniform(0.5, 1.5, (case.rows, case.kv_heads, 1))
@@ -78,14 +78,14 @@ class Layer:
         )
         sinks = self.rng.normal(6, 2, case.kv_heads * case.group).astype(np.float32) if case.sinks else None
         self.options = {"scale": case.d**-0.5, "softcap": case.softcap, "sinks": sinks}
-        self._shape, self._new = (case.rows + 100, max_selected), True
+        self._shape, self._new = (case.rows + 100, max_selected, codes), True
 
     def queries(self, n=1):
         case = self.case
         return self.rng.normal(0, case.spread, (n, case.kv_heads * case.group, case.d)).astype(np.float32)
 
     def run(self, q, step=None, visible=None):
-        layer = self._shape if step else (0, 0)
+        layer = self._shape if step else (0, 0, 0)
         new, self._new = self._new, False
         options = {"step": step, "visible": visible, "layer": layer, "new": new, **self.options}
         return self.runner.attend(q, self.k, self.v, threads=self.case.threads, **options)
@@ -98,18 +98,19 @@ class Layer:
         expected = reference.attention(q, self.k.values[:n], self.v.values[:n], visible, **self.options)
         np.testing.assert_allclose(out, expected, rtol=0, atol=min(tolerance, 0.2))
 
-    def slow(self, q, n_rows, n_selected, n_held=0, **selector):
+    def slow(self, q, n_rows, n_selected, n_held=0, n_coded=0, **selector):
         selector = Selector(n_sink=N_SINK, n_recent=N_RECENT, n_selected=n_selected, **selector)
         step = Step(kind=SLOW, n_rows=n_rows, recent_start=n_rows - 1 - N_RECENT, n_held=n_held, selector=selector)
+        step.n_coded = n_coded
         out, slots = self.run(q, step)
         self.check(q, out, np.ones((1, n_rows), bool))
         return step, slots[:, :n_selected]
 
-    def fast(self, q, slow, n_rows, echo=(), reply_query=-1):
+    def fast(self, q, slow, n_rows, echo=(), reply_query=-1, mean_need=0.0):
         n_held = slow.selector.n_selected
         step = Step(kind=FAST, n_rows=n_rows, recent_start=slow.recent_start, n_held=n_held, selector=slow.selector)
         step.n_echo, step.echo[: len(echo)] = len(echo), echo
-        step.reply_query = reply_query
+        step.reply_query, step.mean_need = reply_query, mean_need
         return self.run(q, step)[0]
 
     def check_selection(self, queries, slow, selected):

@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from ctypes import c_bool, c_char, c_int, c_int32, c_int64, c_size_t, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gguf
 import numpy as np
@@ -17,10 +17,13 @@ from sfi_gguf.engine import native
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.weights import Weights
+from sfi_gguf.kv.capacity import Shape
+from sfi_gguf.kv.slots import Slot
 from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 
 # Small enough that a tiny model's 200 tokens outgrow the budget.
-SMALL = SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, min_span=4, max_span=9)
+SMALL = SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, scout=0, min_span=4, max_span=9, pool=16)
+SCOUTING = replace(SMALL, scout=16)
 
 
 def load(path, cls=None, **options):
@@ -35,7 +38,7 @@ def open_probe(path, sfi=SMALL, *, size=512, on_tokens=id, n_gpu_layers=0, **par
     for name, value in params.items():
         setattr(given, name, value)
     context = Context(weights.model, given, sfi, weights.piece)
-    probe = Probe(context, on_tokens)
+    probe = Probe(Slot(context, Shape(size, KvTypes()), None), on_tokens)
     probe.weights = weights
     weakref.finalize(probe, lambda: (context.close(), weights.close()))
     return probe
@@ -146,10 +149,14 @@ class Watched(sfi_gguf.Llama):
         buffer = (c_int32 * self.n_ctx())()
         return np.array([buffer[: native.get_selected(self.ctx, layer, head, buffer)] for head in range(n_head_kv)])
 
+    def scouted(self, layer, n_head_kv):
+        buffer = (c_int32 * self.n_ctx())()
+        return [buffer[: native.get_scouted(self.ctx, layer, head, buffer)] for head in range(n_head_kv)]
+
     def check_calls(self):
         """Every recorded run equals dense attention on the live cache, masked to the rows that it claims to read.
 
-        A fast step reads packed copies, so this fails if one of them is stale.
+        A fast step reads packed copies and codes, so this fails if one of them is stale.
         """
         calls, self.calls = self.calls, []
         assert calls
@@ -162,6 +169,7 @@ class Watched(sfi_gguf.Llama):
                 visible = reference.fast_step_rows(
                     s.n_rows, s.selector.n_sink, s.recent_start, selected, s.echo[: s.n_echo]
                 )
+                self._add_scouted(call, visible[0])
             else:
                 visible = np.ones((1, call.step.n_rows), bool)
             if call.mask is None:
@@ -172,6 +180,17 @@ class Watched(sfi_gguf.Llama):
             expected = reference.attention(call.q, call.k[:n], call.v[:n], visible, **options)
             np.testing.assert_allclose(call.out, expected, rtol=0, atol=2e-3 * np.abs(call.v[:n]).max())
         return calls
+
+    def _add_scouted(self, call, held):
+        found = np.zeros_like(held)
+        for head, rows in enumerate(self.scouted(call.layer, len(held))):
+            found[head, rows] = True
+        if found.any():
+            options = {"scale": call.scale, "softcap": call.softcap, "sinks": call.sinks}
+            n_candidates = call.step.recent_start
+            n_rows = n_candidates + call.step.selector.n_recent + 1
+            reference.assert_best_guesses(call.q[0], call.k, n_rows, n_candidates, held, found, **options)
+        held |= found
 
     def check_selection(self, call, queries):
         s = call.step

@@ -104,6 +104,8 @@ class Step(ctypes.Structure):
         ("n_echo", ctypes.c_int32),
         ("echo", ctypes.c_int32 * MAX_ECHO),
         ("reply_query", ctypes.c_int32),
+        ("n_coded", ctypes.c_int32),
+        ("mean_need", ctypes.c_float),
     )
 
 
@@ -136,9 +138,12 @@ class Runner:
         assert self._process.wait() == 0
 
     def attend(
-        self, q, k, v, *, threads, scale, softcap=0.0, visible=None, sinks=None, step=None, layer=(0, 0), new=True
+        self, q, k, v, *, threads, scale, softcap=0.0, visible=None, sinks=None, step=None, layer=(0, 0, 0), new=True
     ):
-        """Returns the output and the slots. q: [tokens][heads][head size]; layer: (n_ctx, max_selected)."""
+        """Returns the output and the slots. q: [tokens][heads][head size]; layer: (n_ctx, max_selected, codes).
+
+        With codes it also sets `found` ([KV heads][rows], bool), `need` and `n_read`.
+        """
         n_tokens, n_head, d_k = q.shape
         n_kv, n_head_kv, d_v = v.values.shape
 
@@ -151,9 +156,9 @@ class Runner:
         k_bytes, k_stride = gapped(k.stored.reshape(n_kv, -1), self.gaps[0])
         v_bytes, v_stride = gapped(v.stored.reshape(n_kv, -1), self.gaps[1])
         types = [list(KV_TYPES).index(cache.type) for cache in (k, v)]
-        shape = (n_tokens, n_head, n_head_kv, d_k, d_v, *types, n_kv, *layer, scale, softcap)
+        shape = (n_tokens, n_head, n_head_kv, d_k, d_v, *types, n_kv, *layer[:2], scale, softcap, layer[2])
         for data in (
-            struct.pack("10i2f5i", *shape, threads, new, q_stride, k_stride, v_stride),
+            struct.pack("10i2f6i", *shape, threads, new, q_stride, k_stride, v_stride),
             q_bytes.tobytes(),
             k_bytes.tobytes(),
             v_bytes.tobytes(),
@@ -164,7 +169,13 @@ class Runner:
             self._process.stdin.write(struct.pack("Q", len(data)) + data)
         self._process.stdin.flush()
         out = np.frombuffer(self._receive(), np.float32).reshape(n_tokens, n_head, d_v)
-        return out, np.frombuffer(self._receive(), np.int32).reshape(n_head_kv, -1)
+        slots = np.frombuffer(self._receive(), np.int32).reshape(n_head_kv, -1)
+        if layer[2]:
+            self.found = np.unpackbits(np.frombuffer(self._receive(), np.uint8), bitorder="little").view(bool)
+            self.found = self.found.reshape(n_head_kv, -1)
+            self.need = np.frombuffer(self._receive(), np.float32)
+            (self.n_read,) = struct.unpack("q", self._receive())
+        return out, slots
 
     def _receive(self):
         size = self._process.stdout.read(8)

@@ -1,4 +1,4 @@
-"""The op and the Selector in float64 NumPy, written for reading. docs/architecture.md has the formulas."""
+"""The op, the Selector and the scout in float64 NumPy, written for reading. docs/architecture.md has the formulas."""
 
 import numpy as np
 
@@ -56,6 +56,39 @@ def scores(x, keys, *, refine=False, look_ahead=0):
     return np.max([_shifted(z, d) - 0.1 * d for d in range(look_ahead + 1)], axis=0)
 
 
+def scout_guesses(q, keys, n_candidates, *, scale, softcap=0.0):
+    """Each row's logit as its code tells it, the hope for its block, and the worth of one unit of a rounded weight.
+
+    q: [heads][d], keys: all the rows at the last slow step -> [heads][rows up to n_candidates] twice, [heads]
+    """
+    blocks = [keys[start : start + 256] for start in range(0, n_candidates, 256)]
+    means = np.concatenate([np.broadcast_to(block.mean(0), block.shape) for block in blocks])[:n_candidates]
+    spread = np.mean([np.abs(block - block.mean(0)).mean(0) for block in blocks], axis=0)
+    signs = np.where(keys[:n_candidates] > means, 1.0, -1.0)
+
+    weights = scale * q * np.repeat(spread, len(q) // keys.shape[1], axis=0)
+    norms = np.linalg.norm(weights, axis=1, keepdims=True)
+    weights = weights * (np.abs(weights) > 0.8 * np.abs(weights).mean(1, keepdims=True))
+    units = np.abs(weights).sum(1, keepdims=True) / 240
+    while (over := np.abs(np.rint(weights / units)).sum(1) > 255).any():
+        units[over] /= 0.9
+    rounded = units * np.clip(np.rint(weights / units), -127, 127)
+
+    centres = logits(q[None], means, scale)[0]
+    x = np.array([centres + logits(rounded[None], signs, 1)[0] + 1.2 * norms, centres + 3.5 * norms])
+    return *(softcap * np.tanh(x / softcap) if softcap else x), units
+
+
+def need(lost):
+    """From the share of a head's attention that went to candidates that are not selected."""
+    return 0.05 + np.sqrt(lost)
+
+
+def scout_grades(guesses, held_logits):
+    """The logarithm of a guessed share of the held rows' attention, from -12 to 4. Other rows' logits are -inf."""
+    return np.clip(guesses - np.logaddexp.reduce(held_logits, axis=1)[:, None], -12, 4 - 1 / 16)
+
+
 def _normalized(x):
     return x / x.sum(-1, keepdims=True)
 
@@ -74,3 +107,32 @@ def assert_best(rows, z, k, tolerance):
         assert chosen.min() >= 0
         assert chosen.max() < len(score)
         assert score[chosen].min() >= np.delete(score, chosen).max(initial=-np.inf) - tolerance
+
+
+def assert_best_guesses(
+    q, keys, n_coded, n_candidates, held, found, *, scale, softcap=0.0, sinks=None, coded=None, share=1
+):
+    """One bar parts the rows `found` from the other candidates, in all heads. Both masks are [KV heads][rows].
+
+    The codes are those of the first `n_coded` rows of `coded`, which are the keys unless given. `share` is the layer's
+    need over the mean layer's.
+    """
+    assert not (found & held).any()
+    coded = keys if coded is None else coded
+    guesses, hopes, units = scout_guesses(q, coded[:n_coded], n_candidates, scale=scale, softcap=softcap)
+    x = logits(q[None], keys[: held.shape[1]], scale, softcap)[0]
+    x = np.where(np.repeat(held, len(q) // len(held), axis=0), x, -np.inf)
+    x = x if sinks is None else np.column_stack([x, sinks.ravel()])
+    guesses, hopes = scout_grades(guesses, x), scout_grades(hopes, x)
+
+    # Queries look into the blocks of the highest hopes. Those within a grade or so of the bar may go either way.
+    ranked = np.sort(hopes[:, ::256], axis=None)[::-1]
+    n_looks = round(3 * np.sqrt(share * hopes[:, ::256].shape[1]) * len(q))
+    bar = max(ranked[n_looks] if n_looks < len(ranked) else -12, -12)
+    at_most, at_least = (
+        np.where(hopes > bar + margin, guesses, -12).reshape(len(held), -1, n_candidates).max(1)
+        for margin in (-0.13, 0.13)
+    )
+    found, passed_over = found[:, :n_candidates], ~(found | held)[:, :n_candidates]
+    # A weight may round the other way in float32.
+    assert at_most[found].min(initial=4) >= at_least[passed_over].max(initial=-12) - 0.01 - 2 * units.max()

@@ -29,6 +29,8 @@ def named(name: str, depth: int) -> list[Policy]:
         "cut": _cut(depth),
         "paper-matched": _paper_within(SfiConfig(), depth),
         "paper-cut": _paper_within(_cut(depth), depth),
+        "no-scout": SfiConfig().without_scout(),
+        "half-scout": replace(SfiConfig(), scout=SfiConfig().scouted(depth) // 2),
         "no-echo": replace(SfiConfig(), echo=0),
         "no-look-ahead": replace(SfiConfig(), look_ahead=0),
         "no-prompt-pool": replace(SfiConfig(), pool=0),
@@ -42,11 +44,12 @@ def _cut(depth: int) -> SfiConfig:
     default = SfiConfig()
     budget = default.budget(_CLAIMED_DEPTH) * depth // _CLAIMED_DEPTH
     recent, echo = min(default.recent, budget // 4), min(default.echo, budget // 4)
-    selected = budget - default.sink - recent - echo
-    return replace(default, recent=recent, echo=echo, min_selected=selected, max_selected=selected)
+    scout = (budget - default.sink - recent - echo) // 3
+    selected = budget - default.sink - recent - echo - 2 * scout
+    return replace(default, recent=recent, echo=echo, scout=scout, min_selected=selected, max_selected=selected)
 
 
 def _paper_within(ours: SfiConfig, depth: int) -> SfiConfig:
     """The published method with the whole of our budget, so that it reads no fewer rows."""
-    selected = ours.selected(depth) + ours.echo
+    selected = ours.budget(depth) - ours.sink - ours.recent
     return replace(SfiConfig.paper(), recent=ours.recent, min_selected=selected, max_selected=selected)

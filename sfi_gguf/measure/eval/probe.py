@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from sfi_gguf.engine.context import Context, Logits
+from sfi_gguf.engine.context import Cancel, Logits
 from sfi_gguf.kv.prefix import common_length
+from sfi_gguf.kv.slots import Slot
+from sfi_gguf.kv.store import KvStore
 from sfi_gguf.policy import Kind, SfiConfig
 
 SCORED_BATCH = 64  # the context needs room for as many rows of logits, each as long as the vocabulary
@@ -14,10 +16,12 @@ _POOLED = 16  # a reply's first selection may hear this many of the prompt's las
 
 
 class Probe:
-    """Logits that it returns are views, good until its next call."""
+    """Logits that it returns are views, good until its next call. `store` keeps dense readings between runs."""
 
-    def __init__(self, context: Context, on_tokens: Callable[[int], object]) -> None:
-        self.context = context
+    def __init__(self, slot: Slot, on_tokens: Callable[[int], object], store: KvStore | None = None) -> None:
+        self.context = slot.context
+        self._slot = slot
+        self._store = store
         self._on_tokens = on_tokens
         self._n_dense = 0  # the start of the cache that dense attention wrote
         self._heard = 0  # where the last dense reading ended
@@ -27,10 +31,14 @@ class Probe:
         """Leave the context as a user's would be after reading `prompt`."""
         self.context.configure(config)
         self._turn = None
+        self._load(prompt)
         kept = min(common_length(self.context.tokens, prompt), self._n_dense)
         if config.sparse and not self.context.reach(kept) == self._heard == len(prompt):
             kept = max(min(kept, len(prompt) - _POOLED), 0)
         self._read(prompt, kept)
+        if self._store:
+            self._slot.n_prompt = len(prompt)
+            self._store.offer(self._slot)
 
     def begin_after(self, prompt: list[int], reply: list[int], question: list[int], config: SfiConfig) -> None:
         """As after reading `prompt`, writing `reply` and reading `question`. Questions in a row share the writing."""
@@ -56,6 +64,15 @@ class Probe:
             tokens = tokens[len(kinds) :]
             self._count(len(kinds), n_dense=kinds.count(Kind.DENSE))
             yield from ((self.context.logits(i), kind == Kind.FAST) for i, kind in enumerate(kinds))
+
+    def _load(self, prompt: list[int]) -> None:
+        for file in self._store.better_than(self._slot, prompt, None, None) if self._store else ():
+            if self._store and len(file.tokens) <= self._slot.shape.size:
+                self._n_dense = self._heard = 0
+                if self._store.load(file, self.context, Cancel()):
+                    self._n_dense = file.n_prompt  # a chat may have stored its reply too
+                    self._on_tokens(file.n_prompt)
+                    return
 
     def _read(self, prompt: list[int], kept: int) -> None:
         self.context.rewind(kept)

@@ -12,9 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from sfi_gguf.engine import backend
-from sfi_gguf.engine.config import ContextConfig
+from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
+from sfi_gguf.kv.capacity import Shape, smallest_size
+from sfi_gguf.kv.kv_file import fingerprint
+from sfi_gguf.kv.prompt_cache import PromptCache
+from sfi_gguf.kv.slots import Slot
+from sfi_gguf.kv.store import KvStore
 from sfi_gguf.measure.eval import policies, tasks
 from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 from sfi_gguf.measure.eval.scorecard import Scorecard
@@ -41,6 +46,7 @@ class Evaluation:
     tokens: int  # of a document's continuation
     reply: int
     threads: int
+    cache: Path | None  # the prompt cache
 
 
 def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str, float], None]) -> dict[str, Any]:
@@ -65,10 +71,10 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
         progress(label, done / total)
 
     with backend.logged(), closing(Weights(model)) as weights, ExitStack() as stack:
-        probes = {
-            name: Probe(stack.enter_context(closing(open_context(weights, config, n_ctx, name))), count)
-            for name in kv_types
-        }
+        store, probes = _store(model, config, n_ctx, evaluation.cache), {}
+        for name in kv_types:
+            context = stack.enter_context(closing(open_context(weights, config, n_ctx, name)))
+            probes[name] = Probe(Slot(context, Shape(n_ctx, KvTypes(name, name)), None), count, store)
         work = _plan(Trials(weights, probes, chosen, card), prose, evaluation, len(chosen))
         total, complete = sum(item.tokens for item in work), False
         try:
@@ -89,6 +95,11 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
         "policies": [policies.DENSE.name, *(policy.name for policy in chosen)],
         "results": card.results(),
     }
+
+
+def _store(model: Path, config: ContextConfig, n_ctx: int, folder: Path | None) -> KvStore | None:
+    smallest = smallest_size(check_model(model), n_ctx)
+    return KvStore(str(model), fingerprint(model), smallest, config.rope, PromptCache(folder)) if folder else None
 
 
 def _context_length(model: Path, evaluation: Evaluation) -> int:

@@ -67,13 +67,18 @@ class Trials:
         # Dense goes last, because its reading would make the others read the question again.
         marks = {policy: [self._mark(policy, document, case) for case in cases] for policy in [*self._policies, DENSE]}
         for policy, of_policy in marks.items():
-            for case, (right, fast), (dense_right, _) in zip(cases, of_policy, marks[DENSE], strict=True):
+            for case, (right, fast, logits), (dense_right, _, dense) in zip(
+                cases, of_policy, marks[DENSE], strict=True
+            ):
                 if case.task in COPYING:
                     self._card.add(case.task, "token accuracy", policy.name, right)
                 self._card.add(case.task, "exact match", policy.name, [all(right)])
                 if policy != DENSE:
                     shared = [all(right)] if all(dense_right) else []
                     self._card.add(case.task, "where dense is right", policy.name, shared)
+                    self._card.add(
+                        case.task, "mean KL on the answer", policy.name, [*map(kl_divergence, dense, logits)]
+                    )
                 self._card.add(case.task, "on fast steps", policy.name, fast)
 
     def n_right(self, task: str) -> int:
@@ -119,8 +124,8 @@ class Trials:
             self._card.add_tokens(LONG_REPLY, "mean KL, quarter 4 of given text", policy.name, kl)
             self._card.add_tokens(LONG_REPLY, "that quarter on fast steps", policy.name, fast)
 
-    def _mark(self, policy: Policy, document: Document, case: Case) -> tuple[list[bool], list[bool]]:
-        """For each token of the answer: whether it is the likeliest after those before it, and came from a fast step.
+    def _mark(self, policy: Policy, document: Document, case: Case) -> tuple[list[bool], list[bool], list[Any]]:
+        """For each token of the answer: whether it is the likeliest, whether its step was fast, and that step's logits.
 
         Greedy decoding gives the answer exactly when all its tokens are the likeliest.
         """
@@ -137,12 +142,13 @@ class Trials:
             text += lead + answer
             scored.update(range(first, common_length(reply, self.tokenize(text))))
 
-        right, fast = [], []
+        right, fast, rows = [], [], []
         for i, (logits, is_fast) in enumerate(self._feed(policy, prompt, reply[:-1], case.task, turn), 1):
             if i in scored:
                 right.append(bool(logits.argmax() == reply[i]))
                 fast.append(is_fast)
-        return right, fast
+                rows.append(compact(logits))
+        return right, fast, rows
 
     def _feed(
         self,

@@ -17,14 +17,14 @@ using namespace sfi;
 // Qwen3-4B's attention, and the default settings.
 Shape shape_at(int n_rows, KvType type) {
     const int n_selected = std::min(std::clamp(n_rows / 16, 1536, 4096), n_rows / 8);
-    return {1, 32, 8, 128, 128, type, type, n_rows, n_rows, n_selected, 1.0f / std::sqrt(128.0f), 0.0f};
+    return {1, 32, 8, 128, 128, type, type, n_rows, n_rows, n_selected, 1.0f / std::sqrt(128.0f), 0.0f, 0};
 }
 
 Step step_of(const Shape & s, int kind, int n_held) {
     const int n_recent = std::min(256, s.n_kv / 4);
 
-    Step step{kind, s.n_kv, s.n_kv - n_recent - 32, n_held, {4, n_recent, s.max_selected, 0, 4, 16, false},
-              70,   {},     sfi::kNotStored};
+    Step step{kind, s.n_kv, s.n_kv - n_recent - 32, n_held, {4, n_recent, s.max_selected, 0, 4, 16, false, 0},
+              70,   {},     sfi::kNotStored,        0,      0.0f};
     for (int i = 0; i < step.n_echo; ++i) {
         step.echo[i] = 4 + i * ((step.recent_start - 4) / step.n_echo);
     }

@@ -68,5 +68,11 @@ int main() {
 
         send(out.data(), out.size() * sizeof(float));
         send(sfi::LayerState(s, state.data()).slots, size_t(s.n_head_kv) * s.max_selected * sizeof(int32_t));
+        if (s.has_codes) {
+            const sfi::ScoutState scout = sfi::LayerState(s, state.data()).scout;
+            send(scout.found, s.n_head_kv * scout.n_words * sizeof(uint64_t));
+            send(scout.need, s.n_head * sizeof(float));
+            send(scout.n_read, sizeof *scout.n_read);
+        }
     }
 }
