@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sfi_gguf.cli import options
-from sfi_gguf.cli.model_options import prompt_cache_folder
+from sfi_gguf.cli.model_options import eval_cache_folder, prompt_cache_folder
 from sfi_gguf.cli.terminal import print_table, printable, shortened, size
 from sfi_gguf.errors import StateError
 
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 def _list_prompts() -> None:
     from sfi_gguf.kv.prompt_cache import PromptCache
 
-    entries = PromptCache(prompt_cache_folder()).entries()
+    entries = PromptCache(prompt_cache_folder()).entries() + PromptCache(eval_cache_folder()).entries()
     print(printable(f"Prompt cache: {size(sum(entry.n_bytes for entry in entries))} in {prompt_cache_folder()}"))
     if entries:
         rows = [(_date(e.used), f"{e.n_tokens:,}", size(e.n_bytes), e.model or "(damaged)") for e in entries]
@@ -64,7 +64,8 @@ def _clear(*, with_chats: bool) -> None:
     from sfi_gguf.cli.repl import recent
     from sfi_gguf.kv.prompt_cache import PromptCache
 
-    freed = PromptCache(prompt_cache_folder()).clear() + _bytes_in(recent.folder())
+    freed = PromptCache(prompt_cache_folder()).clear() + PromptCache(eval_cache_folder()).clear()
+    freed += _bytes_in(recent.folder())
     for path in recent.chats():
         kv_path(path).unlink(missing_ok=True)
     if with_chats and recent.folder().exists():

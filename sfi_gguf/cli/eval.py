@@ -4,7 +4,7 @@ import argparse
 import json
 
 from sfi_gguf.cli import options
-from sfi_gguf.cli.model_options import CACHE_GB, open_prompt_cache
+from sfi_gguf.cli.model_options import eval_cache_folder
 from sfi_gguf.cli.terminal import printable, progress_bar
 
 TASKS = (
@@ -24,8 +24,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
         description="Run dense attention, the published method and our default side by side.",
         epilog="cut is the default with the share of the rows that it has at 32k. paper-matched and paper-cut give the "
         "published method the budget of default and of cut. q8_0 and q4_0 are the default over a quantized KV cache. "
-        "Each no-PART is the default without that part, and no-scout is what a GPU runs. "
-        "Ctrl-C prints what has been measured so far.",
+        "Each no-PART is the default without that part. no-scout is what a GPU runs, and no-prompt-pool is "
+        "relative to that. Ctrl-C prints what has been measured so far.",
     )
     add = parser.add_argument
     number = options.positive_int
@@ -43,7 +43,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--tokens", type=options.int_between(1, 1000), default=200, metavar="N", help="to continue (default: 200)")
     add("--reply", type=options.int_between(200, 65536), default=2600, metavar="N", help="long reply (default: 2600)")
     add("-t", "--threads", type=options.thread_count, metavar="N", help="default: the physical cores")
-    add("--no-cache", action="store_true", help="do not keep the documents' KV in the prompt cache")
+    add("--no-cache", action="store_true", help="do not keep the documents' KV on disk (up to 10 GB)")
     add("--json", action="store_true", help="print JSON, not a table")
     parser.set_defaults(run=run)
 
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     from sfi_gguf.models import resolve
 
     prose = corpus.prose_from(args.text)
-    model, cache = resolve(args.model), None if args.no_cache else open_prompt_cache(CACHE_GB)
+    model, cache = resolve(args.model), None if args.no_cache else eval_cache_folder()
     evaluation = options.filled(fidelity.Evaluation, args, threads=args.threads or default_threads(), cache=cache)
     with progress_bar() as progress:
         report = fidelity.run(model, prose, evaluation, progress)

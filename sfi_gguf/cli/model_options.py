@@ -117,7 +117,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
             rope_scale=args.rope_scale,
             yarn_orig_ctx=args.yarn_orig_ctx,
             chat_template=template,
-            cache_dir=None if args.no_cache else open_prompt_cache(args.cache_size),
+            cache_dir=None if args.no_cache else _open_prompt_cache(args.cache_size),
             cache_bytes=int(args.cache_size * 1e9),
             on_download=on_download,
         )
@@ -139,7 +139,12 @@ def prompt_cache_folder() -> Path:
     return cache_folder() / "prompts"
 
 
-def open_prompt_cache(gigabytes: float) -> Path | None:
+def eval_cache_folder() -> Path:
+    """With a cap of its own, so that an evaluation never pushes out the user's documents."""
+    return prompt_cache_folder() / "eval"
+
+
+def _open_prompt_cache(gigabytes: float) -> Path | None:
     folder = prompt_cache_folder()
     try:
         folder.mkdir(0o700, parents=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
+from dataclasses import replace
 from typing import Any
 
 from sfi_gguf._llama_cpp import llama_cpp
@@ -77,7 +78,7 @@ def make_context(model: int, params: Any, config: SfiConfig | None) -> tuple[int
         return llama_cpp.llama_init_from_model(model, params), "sfi=None asks for upstream's attention"
     reason = c_char_p()
     # llama.cpp rounds the context up to a multiple of 256.
-    in_use = [config, config.without_scout()] if get_gpu(0, c_int64()) else [config]
+    in_use = [config, replace(config, scout=0)] if get_gpu(0, c_int64()) else [config]
     max_selected = max(each.selected(params.n_ctx + 255) for each in in_use) if config.sparse else 0
     ctx = init_from_model(model, params, max_selected, config.scout > 0, reason)
     return ctx, None if reason.value is None else reason.value.decode()

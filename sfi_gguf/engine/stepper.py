@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sfi_gguf.engine import native
 from sfi_gguf.engine.stats import SfiStats
@@ -25,7 +26,7 @@ class Stepper:
     def restart(self) -> None:
         """The history or the configuration changed other than by a step."""
         self._schedule = None
-        self._config_in_use = self.config.without_scout() if "cuda" in self._kernel else self.config
+        self._config_in_use = replace(self.config, scout=0) if "cuda" in self._kernel else self.config
         native.set_plans(self._ctx, None, 0)  # a decode may have failed before it took them
         native.get_status(self._ctx, self.status)
 

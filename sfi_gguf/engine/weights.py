@@ -30,6 +30,7 @@ class Weights:
             raise ModelError(f"llama.cpp cannot load {path} ({backend.cause(errors)}); try another model")
         self.vocab: int = llama_cpp.llama_model_get_vocab(self.model)
         self.n_vocab: int = llama_cpp.llama_vocab_n_tokens(self.vocab)
+        self.window: int = llama_cpp.llama_model_n_swa(self.model)  # of its sliding-window layers, or 0
         self._pieces: dict[int, bytes] = {}
 
     def tokenize(self, text: str, *, special: bool, add_bos: bool = False) -> list[int]:

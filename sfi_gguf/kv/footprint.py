@@ -50,7 +50,8 @@ class Footprints:
             self.close()
             self._loads[n_gpu_layers] = Weights(self._path, n_gpu_layers=n_gpu_layers, no_alloc=True)
         config, contexts = replace(self._config, on_gpu=n_gpu_layers > 0), {}
-        for size in _LENGTHS:
+        window = self._loads[n_gpu_layers].window  # its cache stops growing about a batch beyond it
+        for size in sorted({*_LENGTHS, *([window + 512] if _LENGTHS[0] < window < _LENGTHS[-1] else [])}):
             with closing(Context.open(self._loads[n_gpu_layers], config, size, kv_types)) as context:
                 found = context.footprint()
             copies = min(checkpoints.MAX_COUNT * found.checkpoint, checkpoints.MAX_BYTES)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 _MAX_ROWS = 1 << 24
 
@@ -22,18 +21,19 @@ _RANGES = {
     "queries": (1, 8),
 }
 _ROWS_PER_SELECTED, _ROWS_PER_SCOUTED, _MIN_SCOUTED = 16, 32, 256
-_WITHOUT_SCOUT: list[dict[str, Any]] = [
-    {"min_selected": 1536, "max_selected": 4096},
-    {"min_span": 16, "max_span": 64},
-    {"pool": 16},
-]
+_WITHOUT_SCOUT = {"min_selected": 1536, "max_selected": 4096, "min_span": 16, "max_span": 64, "pool": 16, "scout": 0}
+
+
+class _Tuned(int):
+    """A default that goes with the scout. It tells such a field from one that was given the same number."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SfiConfig:
     """Which KV rows a fast step reads, and when a slow step chooses them again.
 
-    Where a `min_` field exceeds its `max_` field, the one that has its default gives way.
+    The defaults of `min_selected`, `max_selected`, `min_span`, `max_span` and `pool` are tuned for the scout. With
+    `scout=0` they are 1536, 4096, 16, 64 and 16. Giving any of them means `scout=0`, unless you give `scout` too.
 
     Attributes:
         sink: The first rows, always read.
@@ -44,7 +44,7 @@ class SfiConfig:
         max_span: Steps after which a slow step comes without a boundary.
         echo: The most rows that a fast step finds from the token ids. 0 turns echo off.
         scout: The most rows that a fast step's own queries find, in the mean KV head. Within that it is a thirty-second
-            of the context, and at least 256 (or `min_selected`, if less). 0 turns the scout off.
+            of the context, and at least 256. 0 turns the scout off.
         look_ahead: Rows after a hit that share its score.
         pool: The prompt's last queries that a reply's first selection hears.
         queries: How many a later selection aims to hear for each KV head. Where fewer query heads share one, it
@@ -55,14 +55,14 @@ class SfiConfig:
 
     sink: int = 4
     recent: int = 256
-    min_selected: int = 1024
-    max_selected: int = 1024
-    min_span: int = 96
-    max_span: int = 192
+    min_selected: int = _Tuned(1024)
+    max_selected: int = _Tuned(1024)
+    min_span: int = _Tuned(96)
+    max_span: int = _Tuned(192)
     echo: int = 256
-    scout: int = 1024
+    scout: int = _Tuned(1024)
     look_ahead: int = 16
-    pool: int = 0
+    pool: int = _Tuned(0)
     queries: int = 4
     refine: bool = False
     sparse: bool = True
@@ -77,14 +77,21 @@ class SfiConfig:
         for name in ("refine", "sparse"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        self._fill_defaults()
         for name in ("selected", "span"):
             low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
-            if low > high and high == getattr(SfiConfig, f"max_{name}"):
-                object.__setattr__(self, f"max_{name}", low)
-            elif low > high and low == getattr(SfiConfig, f"min_{name}"):
-                object.__setattr__(self, f"min_{name}", high)
-            elif low > high:
+            if low > high:
                 raise ValueError(f"min_{name} ({low}) must not exceed max_{name} ({high})")
+
+    def _fill_defaults(self) -> None:
+        fields = self.__dict__
+        unset = {name for name in _WITHOUT_SCOUT if isinstance(fields[name], _Tuned)}
+        if self.scout == 0 or ("scout" in unset and len(unset) < len(_WITHOUT_SCOUT)):
+            fields.update({name: _WITHOUT_SCOUT[name] for name in unset})
+        if "scout" not in unset:  # a GPU sets it to 0, and that must not make two limits cross
+            for low, high in (("min_selected", "max_selected"), ("min_span", "max_span")):
+                if fields[low] > fields[high] and unset & {low, high}:
+                    fields[low] = fields[high] = fields[high if low in unset else low]
 
     def __setstate__(self, state: dict[str, int]) -> None:
         """A field that a pickle lacks is of a part that its configuration did not have."""
@@ -93,7 +100,7 @@ class SfiConfig:
     @classmethod
     def paper(cls) -> SfiConfig:
         """The published method, with the authors' LongBench constants."""
-        return cls(min_selected=2016, max_selected=2016, echo=0, look_ahead=0, queries=1, refine=True).without_scout()
+        return cls(min_selected=2016, max_selected=2016, echo=0, scout=0, look_ahead=0, queries=1, refine=True)
 
     @classmethod
     def dense(cls) -> SfiConfig:
@@ -106,7 +113,7 @@ class SfiConfig:
 
     def scouted(self, n_rows: int) -> int:
         """How many rows the scout finds for the mean KV head in a context of `n_rows`."""
-        return min(max(n_rows // _ROWS_PER_SCOUTED, min(_MIN_SCOUTED, self.min_selected)), self.scout)
+        return min(max(n_rows // _ROWS_PER_SCOUTED, _MIN_SCOUTED), self.scout)
 
     def budget(self, n_rows: int) -> int:
         """The rows that a fast step may read just after a slow step. A context that fits them runs dense.
@@ -114,11 +121,3 @@ class SfiConfig:
         A scouted row counts twice, since it costs more to read.
         """
         return self.sink + self.selected(n_rows) + self.recent + self.echo + 2 * self.scouted(n_rows)
-
-    def without_scout(self) -> SfiConfig:
-        """As it runs on a GPU. Fields that have their defaults make up for the scout, with more rows and slow steps."""
-        config = replace(self, scout=0)
-        for group in _WITHOUT_SCOUT:
-            if self.scout and all(getattr(self, name) == getattr(SfiConfig, name) for name in group):
-                config = replace(config, **group)
-        return config

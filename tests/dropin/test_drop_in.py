@@ -53,7 +53,7 @@ def test_sfi_is_on_by_default_and_dense_while_the_context_fits_the_budget(tiny):
 
 
 def test_stats_count_the_rows_that_the_scout_finds(tiny):
-    llm = load(tiny(), Watched, sfi=SfiConfig(recent=16, min_selected=24, max_selected=24, echo=0))
+    llm = load(tiny(), Watched, sfi=SfiConfig(recent=16, min_selected=24, max_selected=24, echo=0, scout=24))
     llm.eval(PROMPT)
     llm.eval([300])
     llm.eval([301])
@@ -63,7 +63,7 @@ def test_stats_count_the_rows_that_the_scout_finds(tiny):
 
 
 def test_stats_count_the_rows_read_and_outlive_the_model(tiny):
-    llm = load(tiny(), sfi=SfiConfig(recent=16, min_selected=24, max_selected=24, echo=0, scout=0))
+    llm = load(tiny(), sfi=SfiConfig(recent=16, min_selected=24, max_selected=24, echo=0))
     llm.eval(PROMPT)
     for token in PROMPT[:3]:
         llm.eval([token])

@@ -39,6 +39,14 @@ def test_it_foretells_a_real_context_between_and_beyond_the_measured_lengths(tin
             assert bool(checkpoint) == bool(real.checkpoint)
 
 
+def test_a_long_window_grows_at_the_full_rate_until_it_is_full(tmp_path):
+    keys = {"attention.sliding_window": 4096, "attention.sliding_window_pattern": 2}
+    path = tiny_models.write_model(tmp_path / "window.gguf", "gemma2", keys=keys)
+    with backend.logged(), closing(Weights(path)) as weights, closing(Context.open(weights, CONFIG, 8192, F16)) as real:
+        found = real.footprint()
+    assert measure(path).of_context(8192).host == pytest.approx(found.context[0] + MAX_COUNT * found.checkpoint, 0.02)
+
+
 def test_q8_0_takes_less_where_the_model_can_have_it(tiny):
     rows = 2 * 2 * 2 * 64 * 65536  # K and V, layers, KV heads, their size, tokens
     saved = measure(tiny()).of_context(65536).host - measure(tiny(), Q8).of_context(65536).host

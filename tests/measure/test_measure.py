@@ -29,11 +29,8 @@ TINY_SHAPE = shapes.Shape(
 
 @pytest.fixture
 def prompts(tmp_path, monkeypatch):
-    """The prompt cache, which exists, so that no notice tells of it."""
-    folder = tmp_path / "prompts"
-    folder.mkdir()
-    monkeypatch.setattr("sfi_gguf.cli.model_options.prompt_cache_folder", lambda: folder)
-    return folder
+    monkeypatch.setattr("sfi_gguf.cli.eval.eval_cache_folder", lambda: tmp_path / "prompts")
+    return tmp_path / "prompts"
 
 
 pytestmark = pytest.mark.usefixtures("prompts")
@@ -142,7 +139,7 @@ def test_compared_policies_have_the_budgets_that_they_claim():
 
 
 def test_questions_after_one_earlier_turn_share_it_and_get_the_same_logits(tiny):
-    config = SfiConfig(min_selected=32, max_selected=32, recent=16, echo=16).without_scout()
+    config = SfiConfig(min_selected=32, max_selected=32, recent=16, echo=16)
     prompt, reply, first, second = np.split(np.random.default_rng(0).integers(10, 200, 350), [300, 310, 330])
     evaluated = []
     probe = open_probe(tiny(), config, on_tokens=evaluated.append)
@@ -205,11 +202,18 @@ def test_eval_keeps_a_documents_kv_between_runs(tiny, prompts, monkeypatch, caps
         return json.loads(capsys.readouterr().out)["results"][0]["policies"]["default"]["value"], len(read)
 
     uncached = run("--no-cache")
-    assert list(prompts.iterdir()) == []
+    assert not prompts.exists()
     assert run() == uncached
     kl, n_read = run()
     assert kl == pytest.approx(uncached[0], rel=0.05)
     assert n_read < 100 < 2400 < uncached[1]
+
+
+def test_each_policy_of_an_evaluation_runs_with_its_own_scout(tiny, capsys):
+    options = ["--depth", "3500", "--tasks", "prose", "--tokens", "30", "--policies", "half-scout,default", "--json"]
+    assert main(["eval", str(tiny()), *options]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"][-1]["policies"]
+    assert 3500 * (rows["default"]["value"] - rows["half-scout"]["value"]) == pytest.approx(128, rel=0.4)
 
 
 def test_a_text_shorter_than_the_long_reply_is_given_whole(tiny, tmp_path, capsys):

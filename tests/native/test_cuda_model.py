@@ -61,9 +61,7 @@ def model(gpu, tiny):
 )
 def test_steps_on_a_gpu_give_the_cpus_logits(model, family, options, kernel):
     """Every candidate is selected, so that no near tie can part the two."""
-    sfi = sfi_gguf.SfiConfig(
-        recent=16, min_selected=229, max_selected=229, echo=0, min_span=30, max_span=30
-    ).without_scout()
+    sfi = sfi_gguf.SfiConfig(recent=16, min_selected=229, max_selected=229, echo=0, min_span=30, max_span=30)
     ours = model(family, sfi=sfi, **options)
     on_cpu = model(family, sfi=sfi, **options | {"n_gpu_layers": 0, "op_offload": False})
     tokens = random_tokens(262)  # past row 256, where the graph is built again
@@ -133,9 +131,7 @@ def test_a_step_runs_beside_its_cache_and_neither_allocates_nor_moves_it(gpu, mo
 
 def test_a_batch_of_steps_needs_its_cache_in_host_memory_but_may_use_a_gpu_beside(gpu, tiny):
     """As in `eval`, whose large products go to a GPU. Every candidate is selected."""
-    sfi = sfi_gguf.SfiConfig(
-        recent=16, min_selected=229, max_selected=229, echo=0, min_span=64, max_span=64
-    ).without_scout()
+    sfi = sfi_gguf.SfiConfig(recent=16, min_selected=229, max_selected=229, echo=0, min_span=64, max_span=64)
     tokens = random_tokens(300)
 
     def steps(**options):

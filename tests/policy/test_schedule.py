@@ -12,7 +12,7 @@ VOCABULARY = Vocabulary([b" word", b"."].__getitem__)
 
 def slow_steps(tokens, config=None, n_prompt=5000):
     """The indices of the steps that are planned slow."""
-    config = config or SfiConfig()
+    config = config or SfiConfig(scout=0)
     schedule = Schedule(config, VOCABULARY, [WORD] * n_prompt)
     slow = []
     for i, token in enumerate(tokens):
@@ -25,21 +25,21 @@ def slow_steps(tokens, config=None, n_prompt=5000):
 
 def test_a_boundary_is_slow_only_after_min_span():
     tokens = [STOP if i in (5, 15, 16, 31, 40) else WORD for i in range(60)]
-    assert slow_steps(tokens, SfiConfig(min_span=16)) == [0, 16, 40]
+    assert slow_steps(tokens) == [0, 16, 40]
 
 
 def test_text_with_no_boundary_or_nothing_else_is_bounded():
-    assert slow_steps([WORD] * 400) == [0, 192, 384]
-    assert slow_steps([STOP] * 200) == [0, 96, 192]
+    assert slow_steps([WORD] * 200) == [0, 64, 128, 192]
+    assert slow_steps([STOP] * 50) == [0, 16, 32, 48]
 
 
 def test_a_context_that_fits_the_budget_is_dense():
-    assert slow_steps([WORD] * 10, n_prompt=4 + 1024 + 256 + 256 + 2 * 256 - 3) == [3]
+    assert slow_steps([WORD] * 10, n_prompt=4 + 1536 + 256 + 256 - 3) == [3]
     assert slow_steps([STOP] * 40, SfiConfig.dense()) == []
 
 
 def test_a_fast_step_that_ran_slow_starts_a_new_span():
-    schedule = Schedule(SfiConfig(min_span=16), VOCABULARY, [WORD] * 5000)
+    schedule = Schedule(SfiConfig(scout=0), VOCABULARY, [WORD] * 5000)
     for kind in [Kind.SLOW, *[Kind.FAST] * 14, Kind.SLOW]:
         schedule.plan(WORD)
         schedule.record(kind, 4000)
@@ -47,27 +47,38 @@ def test_a_fast_step_that_ran_slow_starts_a_new_span():
 
 
 def test_selected_is_a_sixteenth_of_the_context_within_limits():
-    assert [SfiConfig(max_selected=4096).selected(n) for n in (7000, 32768, 131072)] == [1024, 2048, 4096]
+    assert [SfiConfig(scout=0).selected(n) for n in (7000, 32768, 131072)] == [1536, 2048, 4096]
     assert SfiConfig.paper().selected(131072) == 2016
 
 
-def test_the_scout_finds_a_thirty_second_of_the_context_within_limits():
+def test_with_the_scout_slow_steps_are_rare_and_its_rows_grow_with_the_context():
+    assert slow_steps([WORD] * 400, SfiConfig()) == [0, 192, 384]
+    assert slow_steps([STOP] * 200, SfiConfig()) == [0, 96, 192]
     assert [SfiConfig().scouted(n) for n in (3000, 16384, 131072)] == [256, 512, 1024]
-    assert SfiConfig(min_selected=24).scouted(200) == 24
+    assert SfiConfig().budget(2000) == SfiConfig(scout=0).budget(2000) == 2052
 
 
-def test_a_default_limit_gives_way_to_one_that_is_given():
-    assert SfiConfig(min_selected=3000).selected(32768) == 3000
-    assert dataclasses.replace(SfiConfig(), max_span=20).min_span == 20
+RELEASED = {"min_selected": 1536, "max_selected": 4096, "min_span": 16, "max_span": 64, "pool": 16, "scout": 0}
 
 
-def test_without_the_scout_only_defaults_change():
-    released = {"min_selected": 1536, "max_selected": 4096, "min_span": 16, "max_span": 64, "pool": 16, "scout": 0}
-    assert SfiConfig().without_scout() == SfiConfig(**released)
-    assert SfiConfig(max_span=500).without_scout() == SfiConfig(**released | {"min_span": 96, "max_span": 500})
-    assert SfiConfig(scout=0).without_scout() == SfiConfig(scout=0)
+@pytest.mark.parametrize(
+    "given", [{"scout": 0}, {"pool": 0}, {"min_selected": 2048}, {"max_span": 32}, {"min_selected": 1024}]
+)
+def test_a_setting_that_was_chosen_without_the_scout_keeps_its_effect(given):
+    assert SfiConfig(**given) == dataclasses.replace(SfiConfig(), **given) == SfiConfig(**RELEASED | given)
+
+
+def test_the_published_method_has_no_scout():
     published = {"min_selected": 2016, "max_selected": 2016, "echo": 0, "look_ahead": 0, "queries": 1, "refine": True}
-    assert SfiConfig.paper() == SfiConfig(**released | published)
+    assert SfiConfig.paper() == SfiConfig(**RELEASED | published)
+
+
+def test_other_settings_keep_the_scout_and_a_gpu_can_always_drop_it():
+    assert SfiConfig(echo=0, recent=64).scout == SfiConfig(scout=1024, pool=4).scout == 1024
+    assert dataclasses.replace(pickle.loads(pickle.dumps(SfiConfig())), scout=0) == SfiConfig(**RELEASED)
+    assert SfiConfig(scout=512, min_selected=2048).selected(32768) == 2048
+    on_gpu = dataclasses.replace(SfiConfig(scout=512, min_span=100, max_selected=1024), scout=0)
+    assert (on_gpu.max_span, on_gpu.min_selected) == (100, 1024)
 
 
 @pytest.mark.parametrize(
@@ -79,8 +90,8 @@ def test_without_the_scout_only_defaults_change():
         ({"recent": 2.5}, TypeError, "recent must be an int, not 2.5"),
         ({"pool": True}, TypeError, "pool must be an int"),
         ({"refine": 1}, TypeError, "True or False"),
-        ({"min_span": 65, "max_span": 64}, ValueError, r"min_span \(65\) must not exceed max_span \(64\)"),
-        ({"min_selected": 101, "max_selected": 100}, ValueError, "min_selected"),
+        ({"min_span": 65}, ValueError, r"min_span \(65\) must not exceed max_span \(64\)"),
+        ({"max_selected": 100}, ValueError, "min_selected"),
         ({"top_k": 1}, TypeError, "top_k"),
     ],
 )

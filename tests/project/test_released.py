@@ -70,7 +70,7 @@ def test_the_prompt_cache_hits_and_a_recent_chat_goes_on(stored, capfd, argument
 
 def test_pickles(stored):
     old = pickle.loads((stored / "objects.pickle").read_bytes())
-    assert old["config"] == SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12).without_scout()
+    assert old["config"] == SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12)
     assert (old["document"], old["result"].reply_tokens) == (Document("a.txt", "the cat"), 4)
     assert old["stats"].dense_steps == 13
     llm = old["llama"]

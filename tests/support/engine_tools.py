@@ -22,7 +22,7 @@ from sfi_gguf.kv.slots import Slot
 from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 
 # Small enough that a tiny model's 200 tokens outgrow the budget.
-SMALL = SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, scout=0, min_span=4, max_span=9, pool=16)
+SMALL = SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, min_span=4, max_span=9)
 SCOUTING = replace(SMALL, scout=16)
 
 

@@ -29,11 +29,11 @@ def named(name: str, depth: int) -> list[Policy]:
         "cut": _cut(depth),
         "paper-matched": _paper_within(SfiConfig(), depth),
         "paper-cut": _paper_within(_cut(depth), depth),
-        "no-scout": SfiConfig().without_scout(),
+        "no-scout": SfiConfig(scout=0),
         "half-scout": replace(SfiConfig(), scout=SfiConfig().scouted(depth) // 2),
         "no-echo": replace(SfiConfig(), echo=0),
         "no-look-ahead": replace(SfiConfig(), look_ahead=0),
-        "no-prompt-pool": replace(SfiConfig(), pool=0),
+        "no-prompt-pool": SfiConfig(scout=0, pool=0),
         "no-reply-pool": replace(SfiConfig(), queries=1),
     }
     return [Policy(name, configs[name])]

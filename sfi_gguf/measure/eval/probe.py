@@ -70,7 +70,7 @@ class Probe:
             if self._store and len(file.tokens) <= self._slot.shape.size:
                 self._n_dense = self._heard = 0
                 if self._store.load(file, self.context, Cancel()):
-                    self._n_dense = file.n_prompt  # a chat may have stored its reply too
+                    self._n_dense = file.n_prompt
                     self._on_tokens(file.n_prompt)
                     return
 

@@ -46,7 +46,7 @@ class Evaluation:
     tokens: int  # of a document's continuation
     reply: int
     threads: int
-    cache: Path | None  # the prompt cache
+    cache: Path | None  # a folder for the documents' KV
 
 
 def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str, float], None]) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     kv_types = dict.fromkeys([policies.DENSE.kv_type, *(policy.kv_type for policy in chosen)])
     n_ctx = _context_length(model, evaluation)
     most = max(policy.config.selected(n_ctx) for policy in chosen)
-    roomy = SfiConfig(min_selected=most, max_selected=most)
+    roomy = SfiConfig(min_selected=most, max_selected=most, scout=1)  # any scout makes room for codes
     config = ContextConfig(sfi=roomy, n_threads=evaluation.threads, n_outputs=SCORED_BATCH)
     check_memory(model, config, n_ctx, kv_types)
 
