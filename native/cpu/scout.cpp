@@ -74,9 +74,12 @@ CodedQuery code_query(const float * q, const float * scale, float q_scale, int d
     }
 }
 
-// The bracket of a CodedQuery for each row of a block.
-SFI_INLINE void add_weights(const uint8_t * codes, const CodedQuery & query, const Weight * weights, int8_t * sums) {
-    constexpr int kVectors = std::min(kCodeRows / kByteLanes, 8);
+// The bracket of a CodedQuery for each row of a block. A query reads its channels in an order that tells a hardware
+// prefetcher little, so the `next` codes are fetched meanwhile, two lines for each weight.
+SFI_INLINE void add_weights(const uint8_t * codes, const uint8_t * next, int d_k, const CodedQuery & query,
+                            const Weight * weights, int8_t * sums) {
+    constexpr int   kVectors   = std::min(kCodeRows / kByteLanes, 8);
+    const uint8_t * last_lines = next + d_k * kCodeBytes - 128;
     for (int first = 0; first < kCodeRows; first += kVectors * kByteLanes) {
         Bytes totals[kVectors];
         SFI_UNROLL
@@ -84,6 +87,9 @@ SFI_INLINE void add_weights(const uint8_t * codes, const CodedQuery & query, con
             totals[i] = splat_byte(&query.start);
         }
         for (const Weight *w = weights, *end = weights + query.n_weights; w < end; ++w) {
+            prefetch_bytes(next, 128);
+            next = std::min(next + 128, last_lines);
+
             const Bytes     weight = splat_byte(&w->value);
             const uint8_t * bits   = codes + first / 8 + w->offset;
             SFI_UNROLL
@@ -98,12 +104,16 @@ SFI_INLINE void add_weights(const uint8_t * codes, const CodedQuery & query, con
     }
 }
 
-SFI_INLINE float dot(const float * a, const float * b, int n) {
-    Vec total = zero();
+// out[i] = q . (the i-th of four vectors). One dot product alone would wait for each of its additions.
+SFI_INLINE void dot4(const float * q, const float * const * x, int n, float * out) {
+    Vec totals[4] = {zero(), zero(), zero(), zero()};
     for (int d = 0; d < n; d += kLanes) {
-        total = fma(load(a + d), load(b + d), total);
+        SFI_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            totals[i] = fma(load(q + d), load(x[i] + d), totals[i]);
+        }
     }
-    return sum(total);
+    sum4(totals, out);
 }
 
 } // namespace
@@ -120,7 +130,7 @@ int Tally::bar(const Team & team, float n) const {
         for (int thread = 0; thread < team.nth; ++thread) {
             count += counts_[thread * kGrades + grade - kLowest];
         }
-        if (grade<kHighest && float(n_above) + 0.5f * float(count)> n) {
+        if (float(n_above) + 0.5f * float(count) > n && grade != kHighest) {
             return grade;
         }
         n_above += count;
@@ -147,24 +157,36 @@ void Scout::code_queries(const Partials & held) const {
     }
 }
 
-// What each query can hope to find in each block, from the block's mean alone.
+// What each query can hope to find in each block, from the block's mean alone. Four blocks go together.
 void Scout::survey_blocks() const {
-    int32_t * counts = work_.blocks.start(team_);
-    for (int block = team_.ith; block < n_blocks_; block += team_.nth) {
-        for (int head = 0; head < s_.n_head; ++head) {
-            const float * mean = state_.scout.means + channel(block, head / group_);
-            for (int d = 0; head % group_ == 0 && d < s_.d_k; d += 16) {
-                prefetch(ahead(mean + d, sizeof(float) * channel(team_.nth, 0)));
+    const Shape s      = s_; // the stores to bytes could change any member
+    const int   nth    = team_.nth;
+    int32_t *   counts = work_.blocks.start(team_);
+    for (int first = team_.ith; first < n_blocks_; first += 4 * nth) {
+        const int n = std::min(ceil_div(n_blocks_ - first, nth), 4);
+        for (int kv_head = 0, head = 0; kv_head < s.n_head_kv; ++kv_head) {
+            const float * means[4];
+            for (int i = 0; i < 4; ++i) {
+                means[i] = state_.scout.means + channel(first + std::min(i, n - 1) * nth, kv_head);
+                prefetch_bytes(ahead(means[i], sizeof(float) * channel(4 * nth, 0)), sizeof(float) * s.d_k);
             }
-            const float centre = s_.scale * dot(p_.query(0, head), mean, s_.d_k);
-            const float best   = centre + work_.queries[head].reach;
-            const float capped = s_.softcap == 0.0f ? best : s_.softcap * std::tanh(best / s_.softcap);
-            const float hope   = kGradesPerNat * (capped - work_.log_masses[head] - kMiddleGrade) + 0.5f - kLowest;
+            for (const int end = head + group_; head < end; ++head) {
+                float dots[4];
+                dot4(p_.query(0, head), means, s.d_k, dots);
 
-            const int at      = block * s_.n_head + head;
-            work_.centres[at] = centre;
-            work_.hopes[at]   = int8_t(hope > 0.0f ? int(std::min(hope, 255.0f)) + kLowest : kLowest); // also for a NaN
-            ++counts[work_.hopes[at]];
+                const float reach = work_.queries[head].reach, zero = work_.log_masses[head] + kMiddleGrade;
+                for (int i = 0; i < n; ++i) {
+                    const float centre = s.scale * dots[i], best = centre + reach;
+                    const float capped = s.softcap == 0.0f ? best : s.softcap * std::tanh(best / s.softcap);
+                    const float above  = kGradesPerNat * (capped - zero) + 0.5f - kLowest;
+                    const int   hope   = int(std::min(std::max(0.0f, above), 255.0f)) + kLowest; // a NaN is the lowest
+
+                    const int at      = (first + i * nth) * s.n_head + head;
+                    work_.centres[at] = centre;
+                    work_.hopes[at]   = int8_t(hope);
+                    ++counts[hope];
+                }
+            }
         }
     }
 }
@@ -174,54 +196,58 @@ bool Scout::any_looks(int block, int kv_head) const {
     return *std::max_element(hopes, hopes + group_) > least_hope_;
 }
 
+// This thread's next one that a query looks into. Past the last, its block is too large.
+Scout::Patch Scout::next_patch(Patch patch) const {
+    do {
+        patch = patch.kv_head + 1 < s_.n_head_kv ? Patch{patch.block, patch.kv_head + 1}
+                                                 : Patch{patch.block + team_.nth, 0};
+    } while (patch.block < n_blocks_ && !any_looks(patch.block, patch.kv_head));
+    return patch;
+}
+
 void Scout::grade_rows() {
     least_hope_ = work_.blocks.bar(team_, kLooks * std::sqrt(share_ * float(n_blocks_)) * float(s_.n_head));
 
-    const auto echo_from = [&](int block) {
-        const int32_t * echo = p_.step->echo;
-        return int(std::lower_bound(echo, echo + p_.step->n_echo, block * kCodeRows) - echo);
-    };
-    int32_t * counts = work_.rows.start(team_);
-    for (int block = team_.ith; block < n_blocks_; block += team_.nth) {
-        const Range echo = {echo_from(block), echo_from(block + 1)};
-        for (int kv_head = 0; kv_head < s_.n_head_kv; ++kv_head) {
-            // A query reads its channels in an order that tells a hardware prefetcher little.
-            if (const int next = block + team_.nth; next < n_blocks_ && any_looks(next, kv_head)) {
-                prefetch_bytes(state_.scout.codes + channel(next, kv_head) * kCodeBytes, size_t(s_.d_k) * kCodeBytes);
-            }
-            int n_looks = 0;
-            for (int head = kv_head * group_; head < (kv_head + 1) * group_; ++head) {
-                if (looks(block, head)) {
-                    grade(block, head, n_looks++ == 0);
-                }
-            }
-            if (n_looks > 0) {
-                leave_out_read_rows(block, kv_head, echo);
-                // One row of each run, and each time another, in case the text has a period.
-                for (int i = 0; i < kCodeRows / kSample; ++i) {
-                    ++counts[grades(block, kv_head)[i * kSample + i % kSample]];
-                }
+    const int32_t * echo   = p_.step->echo;
+    int32_t *       counts = work_.rows.start(team_);
+    for (Patch patch = next_patch({team_.ith, -1}); patch.block < n_blocks_;) {
+        const Patch next  = next_patch(patch);
+        const int   first = patch.block * kCodeRows, last = p_.step->recent_start - 1;
+
+        int n_looks = 0;
+        for (int head = patch.kv_head * group_; head < (patch.kv_head + 1) * group_; ++head) {
+            if (looks(patch.block, head)) {
+                grade(patch, head, n_looks++ == 0, next.block < n_blocks_ ? next : patch);
             }
         }
+        echo = std::find_if(echo, p_.step->echo + p_.step->n_echo, [&](int row) { return row >= first; });
+        leave_out_shared_rows(patch, echo);
+
+        // One row of each run, and each time another, in case the text has a period.
+        const int8_t * graded = grades(patch.block, patch.kv_head);
+        for (int i = 0; i < kCodeRows / kSample; ++i) {
+            const int row = i * kSample + i % kSample;
+            counts[graded[row]] += !state_.holds(patch.kv_head, std::min(first + row, last));
+        }
+        patch = next;
     }
 }
 
 // A row's grade is the best of those that its KV head's queries give it.
-void Scout::grade(int block, int head, bool is_first) const {
+void Scout::grade(Patch patch, int head, bool is_first, Patch next) const {
     const CodedQuery & query = work_.queries[head];
 
     alignas(64) int8_t sums[kCodeRows];
-    add_weights(state_.scout.codes + channel(block, head / group_) * kCodeBytes, query,
-                work_.weights + size_t(head) * s_.d_k, sums);
+    add_weights(codes(patch), codes(next), s_.d_k, query, work_.weights + size_t(head) * s_.d_k, sums);
 
-    int8_t *   out  = grades(block, head / group_);
+    int8_t *   out  = grades(patch.block, patch.kv_head);
     const auto keep = [&](auto grade_of) {
         for (int i = 0; i < kCodeRows; i += kLanes) {
             const Vec so_far = is_first ? splat(kLowest) : load_i8(out + i);
             store_i8(out + i, min(max(grade_of(load_i8(sums + i)), so_far), splat(kHighest))); // max passes over a NaN
         }
     };
-    const float base = work_.centres[block * s_.n_head + head] + query.offset;
+    const float base = work_.centres[patch.block * s_.n_head + head] + query.offset;
     const float zero = work_.log_masses[head] + kMiddleGrade;
     if (const float cap = s_.softcap; cap == 0.0f) {
         keep([unit = splat(kGradesPerNat * query.unit), offset = splat(kGradesPerNat * (base - zero))](Vec x) {
@@ -234,19 +260,15 @@ void Scout::grade(int block, int head, bool is_first) const {
     }
 }
 
-// `echo` are the entries of the step's list that lie in this block.
-void Scout::leave_out_read_rows(int block, int kv_head, Range echo) const {
-    const int first = block * kCodeRows, n_candidates = std::min(p_.step->recent_start - first, kCodeRows);
-    int8_t *  out = grades(block, kv_head);
+// The rows that every head reads anyway. `echo` is the first entry of the step's list that is not in an earlier block.
+void Scout::leave_out_shared_rows(Patch patch, const int32_t * echo) const {
+    const int first = patch.block * kCodeRows, n_candidates = std::min(p_.step->recent_start - first, kCodeRows);
+    int8_t *  out = grades(patch.block, patch.kv_head);
 
     std::fill_n(out, std::clamp(p_.step->selector.n_sink - first, 0, kCodeRows), int8_t(kLowest));
     std::fill(out + n_candidates, out + kCodeRows, int8_t(kLowest));
-    for (int i = echo.begin; i < echo.end; ++i) {
-        out[p_.step->echo[i] - first] = kLowest;
-    }
-    const uint64_t * held = state_.held + kv_head * state_.n_words + first / 64;
-    for (int i = 0; i < n_candidates; i += 64) {
-        for_each_bit(held[i / 64], i, [&](int row) { out[row] = kLowest; });
+    for (const int32_t * end = p_.step->echo + p_.step->n_echo; echo < end && *echo < first + kCodeRows; ++echo) {
+        out[*echo - first] = kLowest;
     }
 }
 
@@ -258,13 +280,16 @@ int Scout::list_rows(int kv_head, int bar, int32_t * rows) const {
     int n = 0;
     for (int block = team_.ith; block < n_blocks_; block += team_.nth) {
         const bool has_grades = any_looks(block, kv_head);
-        for (int first = 0; first < kCodeRows; first += 64) {
+        for (int i = 0; i < kCodeRows; i += 64) {
+            const int first = block * kCodeRows + i;
+
             uint64_t word = 0;
-            for (int i = 0; has_grades && i < 64; i += kLanes) {
-                word |= uint64_t(greater_bits(load_i8(grades(block, kv_head) + first + i), splat(float(bar)))) << i;
+            if (has_grades && first < p_.step->recent_start) {
+                word = bytes_above(grades(block, kv_head) + i, int8_t(bar)) &
+                       ~state_.held[kv_head * state_.n_words + first / 64];
             }
-            state_.scout.found[kv_head * state_.scout.n_words + (block * kCodeRows + first) / 64] = word;
-            for_each_bit(word, block * kCodeRows + first, [&](int row) { rows[n++] = row; });
+            state_.scout.found[kv_head * state_.scout.n_words + first / 64] = word;
+            for_each_bit(word, first, [&](int row) { rows[n++] = row; });
         }
     }
     return n;

@@ -101,6 +101,16 @@ class Scout {
     void count() const;
 
   private:
+    // One KV head's part of a block.
+    struct Patch {
+        int block;
+        int kv_head;
+    };
+
+    const uint8_t * codes(Patch patch) const {
+        return state_.scout.codes + channel(patch.block, patch.kv_head) * kCodeBytes;
+    }
+
     size_t channel(int block, int kv_head) const { return (size_t(block) * s_.n_head_kv + kv_head) * s_.d_k; }
 
     int8_t * grades(int block, int kv_head) const {
@@ -110,11 +120,13 @@ class Scout {
     bool looks(int block, int head) const { return work_.hopes[block * s_.n_head + head] > least_hope_; }
     bool any_looks(int block, int kv_head) const;
 
+    Patch next_patch(Patch patch) const;
+
     void code_queries(const Partials & held) const;
     void survey_blocks() const;
     void grade_rows();
-    void grade(int block, int head, bool is_first) const;
-    void leave_out_read_rows(int block, int kv_head, Range echo) const;
+    void grade(Patch patch, int head, bool is_first, Patch next) const;
+    void leave_out_shared_rows(Patch patch, const int32_t * echo) const;
     int  choose_bar() const;
     int  list_rows(int kv_head, int bar, int32_t * rows) const;
 

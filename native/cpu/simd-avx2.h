@@ -84,6 +84,13 @@ SFI_INLINE Flags load_flags(const uint8_t * p, int i) {
                      : _mm256_and_si256(_mm256_srli_epi16(x, 7), _mm256_set1_epi8(1));
 }
 
+SFI_INLINE uint64_t bytes_above(const int8_t * p, int8_t bar) {
+    const auto half = [&](int i) {
+        return uint64_t(uint32_t(_mm256_movemask_epi8(_mm256_cmpgt_epi8(load_32_bytes(p + i), _mm256_set1_epi8(bar)))));
+    };
+    return half(0) | half(32) << 32;
+}
+
 // Rounds values that are in range.
 SFI_INLINE void store_i8(int8_t * p, Vec x) {
     const __m256i whole  = _mm256_cvtps_epi32(x);

@@ -103,6 +103,10 @@ SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) {
     return Bytes(_mm512_mask_add_epi8(Cells(sums), where, Cells(sums), Cells(x)));
 }
 
+SFI_INLINE uint64_t bytes_above(const int8_t * p, int8_t bar) {
+    return _mm512_cmpgt_epi8_mask(_mm512_loadu_si512(p), _mm512_set1_epi8(bar));
+}
+
 // Rounds values that are in range.
 SFI_INLINE void store_i8(int8_t * p, Vec x) {
     _mm_storeu_si128(reinterpret_cast<__m128i *>(p), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x)));

@@ -83,6 +83,14 @@ SFI_INLINE Flags load_flags(const uint8_t * p, int i) {
 }
 SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) { return vmlsq_u8(sums, where, x); }
 
+SFI_INLINE uint64_t bytes_above(const int8_t * p, int8_t bar) {
+    const uint8x16_t worth = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201u));
+    const auto       bits  = [&](int i) { return vandq_u8(vcgtq_s8(vld1q_s8(p + i), vdupq_n_s8(bar)), worth); };
+
+    const uint8x16_t fours = vpaddq_u8(vpaddq_u8(bits(0), bits(16)), vpaddq_u8(bits(32), bits(48)));
+    return vgetq_lane_u64(vreinterpretq_u64_u8(vpaddq_u8(fours, fours)), 0);
+}
+
 // Rounds values that are in range.
 SFI_INLINE void store_i8(int8_t * p, Vec x) {
     const int16x4_t halves = vmovn_s32(vcvtnq_s32_f32(x));

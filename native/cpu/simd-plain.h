@@ -117,6 +117,14 @@ SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) {
     return ((sums & kLow) + (x & kLow)) ^ ((sums ^ x) & ~kLow);
 }
 
+SFI_INLINE uint64_t bytes_above(const int8_t * p, int8_t bar) {
+    uint64_t bits = 0;
+    for (int i = 0; i < 64; ++i) {
+        bits |= uint64_t(p[i] > bar) << i;
+    }
+    return bits;
+}
+
 // Rounds values that are in range.
 SFI_INLINE void store_i8(int8_t * p, Vec x) {
     for (int i = 0; i < kLanes; ++i) {

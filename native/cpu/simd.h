@@ -5,6 +5,7 @@
 //           than multiplying floats (x86), else one float
 //   Sums    kLanes sums of products of cells
 //   Bytes   kByteLanes bytes, whose sums wrap round. `splat_byte` takes a word that holds the byte four times.
+//           `bytes_above(p, bar)` has a bit for each of 64 signed bytes.
 //   Flags   a truth value for each of them. `load_flags(p, i)` takes the i-th set of them from packed bits, and
 //           `flag_in(byte, bit)` says which lane, counted through all sets, a bit stands for.
 #pragma once
