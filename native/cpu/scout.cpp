@@ -23,18 +23,24 @@ constexpr int kSample = 16;
 // In units of the norm of a query's weights, which is about the spread of its logits in a block. A code hides more from
 // a sharp query, so its guesses are raised by kDoubt. Without that, the heads that look facts up miss them.
 constexpr float kDoubt = 1.2f;
-constexpr float kReach = 3.5f;
+
+// In the same units. A fact that is looked up is a lone row far above its block's mean: at 3.5, such blocks are missed.
+constexpr float kReach = 7.0f;
 
 // Of the mean weight.
-constexpr float kLeastWeight = 0.8f;
+constexpr float kLeastWeight = 0.4f;
 
-// The mean query looks into this many blocks, times the root of their number: a quarter of them at 32k.
-constexpr float kLooks = 3.0f;
+// The mean query looks into this many blocks, times the root of (blocks x rows to find): half of them at 32k.
+constexpr float kLooks = 0.135f;
+
+float blocks_to_look_into(int n_blocks, int n_scout, float share) {
+    return kLooks * std::sqrt(share * float(n_blocks) * float(std::max(n_scout, kCodeRows)));
+}
 
 uint32_t four_times(int byte) { return uint32_t(byte & 0xFF) * 0x01010101u; }
 
-// A one-bit code is coarse, so two savings add little to its error. Channels of little weight are left out: half of
-// them or more, with a sixteenth of the variance. And the weights are rounded so that a byte holds their whole sum.
+// A one-bit code is coarse, so two savings add little to its error. Channels of little weight, about a third of
+// them, are left out. And the weights are rounded so that a byte holds their whole sum.
 CodedQuery code_query(const float * q, const float * scale, float q_scale, int d_k, Weight * weights) {
     const auto size_of = [](Vec x) { return max(x, sub(zero(), x)); };
 
@@ -206,7 +212,8 @@ Scout::Patch Scout::next_patch(Patch patch) const {
 }
 
 void Scout::grade_rows() {
-    least_hope_ = work_.blocks.bar(team_, kLooks * std::sqrt(share_ * float(n_blocks_)) * float(s_.n_head));
+    least_hope_ =
+        work_.blocks.bar(team_, blocks_to_look_into(n_blocks_, p_.step->selector.n_scout, share_) * float(s_.n_head));
 
     const int32_t * echo   = p_.step->echo;
     int32_t *       counts = work_.rows.start(team_);

@@ -20,7 +20,7 @@ struct Weight {
 struct CodedQuery {
     float    offset;
     float    unit;
-    float    reach; // how far a block's best logit lies above its mean's, as a rule
+    float    reach; // how far a block's best logit may lie above its mean's
     uint32_t start;
     int      n_weights;
 };
@@ -49,7 +49,7 @@ struct ScoutWork {
     Weight *     weights;    // [n_head][d_k]
     float *      log_masses; // [n_head] of the rows that the step reads anyway
     float *      centres;    // [n_blocks][n_head] the logit of each block's mean
-    int8_t *     hopes;      // [n_blocks][n_head] the grade that a block's best row is likely to have
+    int8_t *     hopes;      // [n_blocks][n_head] the grade that a block's best row may have
     int8_t *     grades;     // [n_blocks][n_head_kv][kCodeRows] where a query has looked
     int32_t *    lists;      // [n_threads][list_size] of the rows found
     int32_t *    n_found;    // [n_threads]

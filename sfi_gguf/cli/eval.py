@@ -12,7 +12,7 @@ TASKS = (
     "long-reply",
 )  # fmt: skip
 POLICIES = (
-    "paper", "default", "paper-matched", "cut", "paper-cut", "half-scout", "no-scout", "no-echo", "no-look-ahead",
+    "paper", "default", "fast", "paper-matched", "cut", "paper-cut", "no-scout", "no-echo", "no-look-ahead",
     "no-prompt-pool", "no-reply-pool", "q8_0", "q4_0",
 )  # fmt: skip
 
@@ -22,7 +22,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
         "eval",
         help="measure SFI's fidelity on a model",
         description="Run dense attention, the published method and our default side by side.",
-        epilog="cut is the default with the share of the rows that it has at 32k. paper-matched and paper-cut give the "
+        epilog="fast is --attention fast. "
+        "cut is the default with the share of the rows that it has at 32k. paper-matched and paper-cut give the "
         "published method the budget of default and of cut. q8_0 and q4_0 are the default over a quantized KV cache. "
         "Each no-PART is the default without that part. no-scout is what a GPU runs, and no-prompt-pool is "
         "relative to that. Ctrl-C prints what has been measured so far.",

@@ -45,7 +45,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("-ctk", "--cache-type-k", type=kv_type, metavar="TYPE",
         help="f16, q8_0 or q4_0 (default: f16, or q8_0 if only that fits)")  # fmt: skip
     add("-ctv", "--cache-type-v", type=kv_type, metavar="TYPE", help="the same for values")
-    add("--attention", choices=("sfi", "dense", "stock"), default="sfi", help="dense is exact; stock is llama.cpp's")
+    add("--attention", choices=("sfi", "fast", "dense", "stock"), default="sfi",
+        help="fast is quicker than sfi and less exact; dense is exact; stock is llama.cpp's")  # fmt: skip
     add("--rope-scaling", choices=("none", "linear", "yarn"), help="default: the model's")
     add("--rope-scale", type=options.float_between(0.01, 1024), metavar="X", help="stretch the context X times")
     add("--yarn-orig-ctx", type=or_default(count, "0"), metavar="N", help="the length that YaRN stretches")
@@ -104,6 +105,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
 
     template = read_document(args.chat_template_file) if args.chat_template_file else None
     name = name or model_name(args)
+    configs = {"sfi": SfiConfig(), "fast": SfiConfig.fast(), "dense": SfiConfig.dense(), "stock": None}
     with download_bar() as on_download, _naming_ollama():
         return Model(
             _default_model() if name is None else name,
@@ -112,7 +114,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
             n_gpu_layers=args.gpu_layers,
             type_k=args.cache_type_k,
             type_v=args.cache_type_v,
-            sfi=sfi or {"sfi": SfiConfig(), "dense": SfiConfig.dense(), "stock": None}[args.attention],
+            sfi=sfi or configs[args.attention],
             rope_scaling=args.rope_scaling,
             rope_scale=args.rope_scale,
             yarn_orig_ctx=args.yarn_orig_ctx,

@@ -20,7 +20,7 @@ _RANGES = {
     "pool": (0, 16),
     "queries": (1, 8),
 }
-_ROWS_PER_SELECTED, _ROWS_PER_SCOUTED, _MIN_SCOUTED = 16, 32, 256
+_ROWS_PER_SELECTED, _ROWS_PER_SCOUTED, _MIN_SCOUTED = 16, 16, 256
 _WITHOUT_SCOUT = {"min_selected": 1536, "max_selected": 4096, "min_span": 16, "max_span": 64, "pool": 16, "scout": 0}
 
 
@@ -43,7 +43,7 @@ class SfiConfig:
         min_span: Steps after a slow step before a boundary makes the next one.
         max_span: Steps after which a slow step comes without a boundary.
         echo: The most rows that a fast step finds from the token ids. 0 turns echo off.
-        scout: The most rows that a fast step's own queries find, in the mean KV head. Within that it is a thirty-second
+        scout: The most rows that a fast step's own queries find, in the mean KV head. Within that it is a sixteenth
             of the context, and at least 256. 0 turns the scout off.
         look_ahead: Rows after a hit that share its score.
         pool: The prompt's last queries that a reply's first selection hears.
@@ -60,7 +60,7 @@ class SfiConfig:
     min_span: int = _Tuned(96)
     max_span: int = _Tuned(192)
     echo: int = 256
-    scout: int = _Tuned(1024)
+    scout: int = _Tuned(2048)
     look_ahead: int = 16
     pool: int = _Tuned(0)
     queries: int = 4
@@ -101,6 +101,11 @@ class SfiConfig:
     def paper(cls) -> SfiConfig:
         """The published method, with the authors' LongBench constants."""
         return cls(min_selected=2016, max_selected=2016, echo=0, scout=0, look_ahead=0, queries=1, refine=True)
+
+    @classmethod
+    def fast(cls) -> SfiConfig:
+        """A quarter of the default's scout at 32k: quicker past 8,192 tokens, and further from dense attention."""
+        return cls(scout=512)
 
     @classmethod
     def dense(cls) -> SfiConfig:

@@ -170,6 +170,16 @@ def test_attention(chat, tiny, attention, shown):
     assert re.search(rf"wrote 6 at [\d.]+ tokens/s \| context 2,2\d\d/4,096 \| {shown}]$", err)
 
 
+def test_fast_attention_reads_fewer_rows_of_a_long_context(chat, tiny):
+    from chat_tools import words
+
+    def share(attention):
+        options = ("-p", words(16000), "-n", "40", "-s", "1", "--attention", attention)
+        return int(re.search(r"SFI (\d+)% of KV", chat(tiny(n_ctx_train=20480), *options).err)[1])
+
+    assert share("fast") <= share("sfi") - 2
+
+
 def test_a_file_alone_is_the_prompt(chat, hello):
     Path("a").write_text("Text.")
     chat(hello, "-f", "a", "-sys", "Be brief.")

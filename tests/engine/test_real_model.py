@@ -13,7 +13,7 @@ from sfi_gguf.measure.eval.estimates import kl_divergence
 pytestmark = pytest.mark.slow
 
 DEPTH = 6000
-ROOMY = SfiConfig(min_selected=2016, scout=1024)  # holds the default and the published method
+ROOMY = SfiConfig(min_selected=2016, scout=2048)  # holds the default and the published method
 
 
 def prose(probe, n_characters):

@@ -210,10 +210,10 @@ def test_eval_keeps_a_documents_kv_between_runs(tiny, prompts, monkeypatch, caps
 
 
 def test_each_policy_of_an_evaluation_runs_with_its_own_scout(tiny, capsys):
-    options = ["--depth", "3500", "--tasks", "prose", "--tokens", "30", "--policies", "half-scout,default", "--json"]
-    assert main(["eval", str(tiny()), *options]) == 0
+    options = ["--depth", "12288", "--tasks", "prose", "--tokens", "30", "--policies", "fast,default", "--json"]
+    assert main(["eval", str(tiny(n_ctx_train=20480)), *options]) == 0
     rows = json.loads(capsys.readouterr().out)["results"][-1]["policies"]
-    assert 3500 * (rows["default"]["value"] - rows["half-scout"]["value"]) == pytest.approx(128, rel=0.4)
+    assert 12288 * (rows["default"]["value"] - rows["fast"]["value"]) == pytest.approx(256, rel=0.4)
 
 
 def test_a_text_shorter_than_the_long_reply_is_given_whole(tiny, tmp_path, capsys):

@@ -30,7 +30,7 @@ def scout(layer, q, slow, selected, n_rows, echo=(), **step):
 
 
 def assert_best_guesses(layer, q, slow, found, held, **more):
-    keys, options = layer.k.values, layer.options
+    keys, options = layer.k.values, {"n_scout": slow.selector.n_scout, **layer.options}
     reference.assert_best_guesses(q[0], keys, slow.n_rows, slow.recent_start, held, found, **options, **more)
 
 

@@ -54,7 +54,8 @@ def test_selected_is_a_sixteenth_of_the_context_within_limits():
 def test_with_the_scout_slow_steps_are_rare_and_its_rows_grow_with_the_context():
     assert slow_steps([WORD] * 400, SfiConfig()) == [0, 192, 384]
     assert slow_steps([STOP] * 200, SfiConfig()) == [0, 96, 192]
-    assert [SfiConfig().scouted(n) for n in (3000, 16384, 131072)] == [256, 512, 1024]
+    assert [SfiConfig().scouted(n) for n in (3000, 16384, 131072)] == [256, 1024, 2048]
+    assert [SfiConfig.fast().scouted(n) for n in (3000, 8192, 131072)] == [256, 512, 512]
     assert SfiConfig().budget(2000) == SfiConfig(scout=0).budget(2000) == 2052
 
 
@@ -74,7 +75,7 @@ def test_the_published_method_has_no_scout():
 
 
 def test_other_settings_keep_the_scout_and_a_gpu_can_always_drop_it():
-    assert SfiConfig(echo=0, recent=64).scout == SfiConfig(scout=1024, pool=4).scout == 1024
+    assert SfiConfig(echo=0, recent=64).scout == SfiConfig(scout=2048, pool=4).scout == 2048
     assert dataclasses.replace(pickle.loads(pickle.dumps(SfiConfig())), scout=0) == SfiConfig(**RELEASED)
     assert SfiConfig(scout=512, min_selected=2048).selected(32768) == 2048
     on_gpu = dataclasses.replace(SfiConfig(scout=512, min_span=100, max_selected=1024), scout=0)

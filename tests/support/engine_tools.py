@@ -187,7 +187,7 @@ class Watched(sfi_gguf.Llama):
             found[head, rows] = True
         if found.any():
             options = {"scale": call.scale, "softcap": call.softcap, "sinks": call.sinks}
-            n_candidates = call.step.recent_start
+            n_candidates, options["n_scout"] = call.step.recent_start, call.step.selector.n_scout
             n_rows = n_candidates + call.step.selector.n_recent + 1
             reference.assert_best_guesses(call.q[0], call.k, n_rows, n_candidates, held, found, **options)
         held |= found

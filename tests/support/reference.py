@@ -68,14 +68,14 @@ def scout_guesses(q, keys, n_candidates, *, scale, softcap=0.0):
 
     weights = scale * q * np.repeat(spread, len(q) // keys.shape[1], axis=0)
     norms = np.linalg.norm(weights, axis=1, keepdims=True)
-    weights = weights * (np.abs(weights) > 0.8 * np.abs(weights).mean(1, keepdims=True))
+    weights = weights * (np.abs(weights) > 0.4 * np.abs(weights).mean(1, keepdims=True))
     units = np.abs(weights).sum(1, keepdims=True) / 240
     while (over := np.abs(np.rint(weights / units)).sum(1) > 255).any():
         units[over] /= 0.9
     rounded = units * np.clip(np.rint(weights / units), -127, 127)
 
     centres = logits(q[None], means, scale)[0]
-    x = np.array([centres + logits(rounded[None], signs, 1)[0] + 1.2 * norms, centres + 3.5 * norms])
+    x = np.array([centres + logits(rounded[None], signs, 1)[0] + 1.2 * norms, centres + 7 * norms])
     return *(softcap * np.tanh(x / softcap) if softcap else x), units
 
 
@@ -110,7 +110,7 @@ def assert_best(rows, z, k, tolerance):
 
 
 def assert_best_guesses(
-    q, keys, n_coded, n_candidates, held, found, *, scale, softcap=0.0, sinks=None, coded=None, share=1
+    q, keys, n_coded, n_candidates, held, found, *, n_scout, scale, softcap=0.0, sinks=None, coded=None, share=1
 ):
     """One bar parts the rows `found` from the other candidates, in all heads. Both masks are [KV heads][rows].
 
@@ -127,7 +127,7 @@ def assert_best_guesses(
 
     # Queries look into the blocks of the highest hopes. Those within a grade or so of the bar may go either way.
     ranked = np.sort(hopes[:, ::256], axis=None)[::-1]
-    n_looks = round(3 * np.sqrt(share * hopes[:, ::256].shape[1]) * len(q))
+    n_looks = round(0.135 * np.sqrt(share * hopes[:, ::256].shape[1] * max(n_scout, 256)) * len(q))
     bar = max(ranked[n_looks] if n_looks < len(ranked) else -12, -12)
     at_most, at_least = (
         np.where(hopes > bar + margin, guesses, -12).reshape(len(held), -1, n_candidates).max(1)

@@ -26,11 +26,11 @@ def named(name: str, depth: int) -> list[Policy]:
     configs = {
         "paper": SfiConfig.paper(),
         "default": SfiConfig(),
+        "fast": SfiConfig.fast(),
         "cut": _cut(depth),
         "paper-matched": _paper_within(SfiConfig(), depth),
         "paper-cut": _paper_within(_cut(depth), depth),
         "no-scout": SfiConfig(scout=0),
-        "half-scout": replace(SfiConfig(), scout=SfiConfig().scouted(depth) // 2),
         "no-echo": replace(SfiConfig(), echo=0),
         "no-look-ahead": replace(SfiConfig(), look_ahead=0),
         "no-prompt-pool": SfiConfig(scout=0, pool=0),
