@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from functools import cached_property
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECKS = ("wheel", "sdist", "git", "pythons", "qemu", "frozen", "wine")
+CHECKS = ("wheel", "sdist", "git", "readme", "pythons", "qemu", "frozen", "wine")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # qemu's name for a CPU, and the variant and kernel that it must get. NumPy 2.4 needs Nehalem at least.
 CPUS = {"Haswell": "haswell avx2", "Nehalem": "x64 plain", "Haswell,-xsave": "x64 plain"}
@@ -67,6 +68,13 @@ class Release:
 
     def git(self) -> str:
         return self._chat(self._install("from-git", f"git+{self.clone.as_uri()}"))
+
+    def readme(self) -> str:
+        """The question is about our own docs, so any edit of them may change the answer."""
+        readme = (self.clone / "README.md").read_text(encoding="utf-8").replace("\\\n", "")
+        command, answer = expect(r"^sfi-gguf chat .*\n# .*", readme).split("\n# ")
+        said = run(self._installed / "sfi-gguf", *shlex.split(command)[1:], "--no-cache", cwd=self.clone)
+        return expect(f"^{re.escape(answer)}$", said)
 
     def pythons(self) -> str:
         said = []

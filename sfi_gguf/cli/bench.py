@@ -27,6 +27,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--depth", dest="depths", type=counts, default=(8192, 32768), metavar="N,...", help="default: 8192,32768")
     add("--kv", dest="kv_types", type=options.list_of(options.one_of(*options.KV_TYPES)), default=("f16",),
         metavar="TYPE,...", help="our KV: f16 (default), q8_0, q4_0")  # fmt: skip
+    add("--policies", type=options.list_of(options.one_of("fast", "no-scout")), default=(), metavar="NAME,...",
+        help="also time fast or no-scout, as in eval")  # fmt: skip
     add("--batch", type=options.list_of(options.int_between(0, 512)), default=(64,), metavar="N,...",
         help="prompt batches to time; 0 for none (default: 64)")  # fmt: skip
     add("--read", choices=("none", "ours", "all"), default="none", help="who really reads the prompt (default: none)")

@@ -20,10 +20,11 @@ def read(name):
     return (ROOT / name).read_text(encoding="utf-8")
 
 
-def test_the_readmes_first_command_reads_a_file_long_enough_for_fast_steps(smol):
-    name = re.search(r"sfi-gguf chat \S+ .*?-f (\S+)", read("README.md"), re.DOTALL)[1]
-    n_tokens = len(load(smol, vocab_only=True).tokenize(read(name).encode()))
-    assert SfiConfig().budget(n_tokens) + 200 < n_tokens < 7000
+def test_the_readmes_first_command_reads_a_long_text_that_fits_its_model(granite):
+    command = re.search(r"^sfi-gguf chat (?:.*\\\n)*.*", read("README.md"), re.MULTILINE)[0]
+    text = "".join(map(read, re.findall(r"-f (\S+)", command)))
+    assert "granite-4.0-350m" in command
+    assert 12_000 < len(load(granite, vocab_only=True).tokenize(text.encode())) < 30_000
 
 
 def test_the_manual_gives_every_setting_with_its_default():

@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 BASE_DEPTH = 64  # the limit starts from stock's time here
 STOCK = (Engine("stock, flash attention off", None, flash_attn=False), Engine("stock, flash attention on", None))
 
+_POLICIES = {"fast": SfiConfig.fast(), "no-scout": SfiConfig(scout=0)}
 _STOCK_BATCH = 512  # llama.cpp's default
 _HOPELESS = 1.5  # a stock setting this much slower than the other in its first turn gets no more turns
 
@@ -40,6 +41,7 @@ class Benchmark:
     tokens: int  # in a turn
     rounds: int
     read: str  # which engines really read the prompt: "none", "ours" or "all"
+    policies: tuple[str, ...] = ()  # beside the default and dense
     seconds: float = 3.0
 
     def reads(self, engine: Engine) -> bool:
@@ -53,12 +55,13 @@ class Benchmark:
         return ContextConfig(sfi=None, n_threads=self.threads, n_batch=n_batch, flash_attn=engine.flash_attn)
 
 
-def engines(kv_types: tuple[str, ...]) -> list[Engine]:
+def engines(kv_types: tuple[str, ...], policies: tuple[str, ...] = ()) -> list[Engine]:
     """Ours come first: where a prompt is really read, the engines with the same V layout share that reading."""
+    configs = {"sfi": SfiConfig(), **{name: _POLICIES[name] for name in policies}, "dense": SfiConfig.dense()}
     ours = [
         Engine(name if kv == "f16" else f"{name}, {kv} KV", config, kv_type=kv)
         for kv in kv_types
-        for name, config in (("sfi", SfiConfig()), ("dense", SfiConfig.dense()))
+        for name, config in configs.items()
     ]
     return [*ours, *STOCK]
 
@@ -68,9 +71,10 @@ def run(
 ) -> dict[str, Any]:
     """The report that `--json` prints. `progress` hears what is running, and the share of the work that is done."""
     check_model(model)
-    for engine in engines(benchmark.kv_types):
+    field = engines(benchmark.kv_types, benchmark.policies)
+    for engine in field:
         check_memory(model, benchmark.config(engine), max(benchmark.depths), [engine.kv_type])
-    n_turns = benchmark.rounds * (len(benchmark.depths) * len(engines(benchmark.kv_types)) + len(STOCK))
+    n_turns = benchmark.rounds * (len(benchmark.depths) * len(field) + len(STOCK))
     turns_done = itertools.count()
 
     def take_turns(depth: int, players: list[Engine], batches: tuple[int, ...]) -> dict[Engine, list[Timing]]:
@@ -98,7 +102,7 @@ def run(
 
     bandwidth = _in_own_process(machine.read_bandwidth, benchmark.threads)
     base_seconds = min(1 / _speed(turns) for turns in take_turns(BASE_DEPTH, list(STOCK), ()).values())
-    measured = {depth: take_turns(depth, engines(benchmark.kv_types), benchmark.batches) for depth in benchmark.depths}
+    measured = {depth: take_turns(depth, field, benchmark.batches) for depth in benchmark.depths}
     bandwidth = max(bandwidth, _in_own_process(machine.read_bandwidth, benchmark.threads))
     return {
         "format_version": FORMAT_VERSION,
