@@ -33,6 +33,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"smol", "granite"} & set(item.fixturenames):
             item.add_marker(pytest.mark.network)
+            item.add_marker(pytest.mark.slow)
 
 
 def fetch(name):

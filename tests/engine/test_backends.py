@@ -87,7 +87,7 @@ def test_back_ends_are_found_beside_the_real_library_and_not_beside_a_link(tmp_p
     "code",
     [
         GENERATE,
-        "llama_cpp.llama_backend_init(); cpu.libggml.ggml_backend_load_all()",
+        "llama_cpp.llama_backend_init(); backend.libggml.ggml_backend_load_all()",
         "backend.gpus()",
         "assert llama_cpp.llama_model_load_from_file(sys.argv[1].encode(), llama_cpp.llama_model_default_params())",
     ],

@@ -73,7 +73,7 @@ def force_fast(llm):
 
 
 def restore_natively(llm, _):
-    state = load(llm.model_path, sfi=SMALL)
+    state = load(llm.model_path, sfi=SMALL, n_ctx=llm.n_ctx())
     state.eval(random_tokens(llm.n_tokens, seed=9))
     data = state.save_state().llama_state
     assert sfi_gguf.llama_state_set_data(llm.ctx, (ctypes.c_uint8 * len(data)).from_buffer_copy(data), len(data))
@@ -94,7 +94,6 @@ def shift_natively(llm, _):
     llm._ctx.kv_cache_seq_rm(0, 0, 50)
     llm._ctx.kv_cache_seq_shift(0, 50, -1, -50)
     llm.n_tokens -= 50
-    llm.eval([300])
     llm.load_state(llm.save_state())
 
 

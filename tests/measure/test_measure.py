@@ -64,6 +64,7 @@ def test_a_shape_reads_text_as_words(tmp_path):
     assert tuple(shapes.SHAPES) == bench_command.SHAPES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", ["none", "all"])
 def test_bench_times_every_engine(tmp_path, capsys, read):
     model = shapes.write_model(tmp_path / "shape.gguf", TINY_SHAPE, corpus.prose())
@@ -76,6 +77,15 @@ def test_bench_times_every_engine(tmp_path, capsys, read):
     assert [bool(row["read_seconds"]) for row in (sfi, dense, off, on)] == [read == "all", False, read == "all", False]
     assert ("filled in place" in bench_report.render(report)) == (read == "none")
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_bench_times_other_policies_beside_the_default(tiny, capsys):
+    options = ["--depth", "3000", "-n", "70", "--rounds", "1", "--batch", "0", "--policies", "no-scout", "--json"]
+    assert main(["bench", str(tiny()), *options]) == 0
+    sfi, other, dense, *_ = json.loads(capsys.readouterr().out)["depths"][0]["engines"]
+    assert (sfi["engine"], other["engine"], dense["engine"]) == ("sfi", "no-scout", "dense")
+    assert other["slow_share"] > sfi["slow_share"]
 
 
 def test_bench_and_eval_drive_a_context_as_a_chat_does(tiny, monkeypatch):
@@ -226,7 +236,7 @@ def test_a_text_shorter_than_the_long_reply_is_given_whole(tiny, tmp_path, capsy
 
 
 def test_eval_reports_every_task_on_a_real_model(smol, capsys):
-    options = ["--depth", "1500", "--cases", "2", "--tokens", "60", "--reply", "400", "--policies", "cut,default"]
+    options = ["--depth", "1500", "--cases", "2", "--tokens", "60", "--reply", "700", "--policies", "cut,default"]
     assert main(["eval", str(smol), *options, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     values = {

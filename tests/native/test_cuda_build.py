@@ -8,6 +8,8 @@ import cuda_tools
 import pytest
 from kernel_runner import cmake, need
 
+pytestmark = pytest.mark.slow
+
 ARCHITECTURES = (75, 90)
 
 

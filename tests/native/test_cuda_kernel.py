@@ -23,6 +23,8 @@ from test_kernel import (  # noqa: F401  (they run again here, on this file's fi
     test_ties_go_to_the_newest_rows,
 )
 
+pytestmark = pytest.mark.slow
+
 # `threads` is the number of multiprocessors here. A GPU declines q4_0, so those cases take q8_0.
 GPU_CASES = {
     name.replace("q4_0", "q8_0-for-q4_0"): replace(case, types=tuple(t.replace("q4", "q8") for t in case.types))

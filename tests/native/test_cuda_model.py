@@ -13,6 +13,8 @@ from engine_tools import SMALL, Watched, load, logits, open_probe, random_tokens
 import sfi_gguf
 from sfi_gguf.engine import native
 
+pytestmark = pytest.mark.slow
+
 Q8_0, Q4_0 = sfi_gguf.GGML_TYPE_Q8_0, sfi_gguf.GGML_TYPE_Q4_0
 ALL = {"n_gpu_layers": -1}
 needs_emulator = pytest.mark.skipif(bool(REAL_GPU), reason="looks inside the emulated GPU")

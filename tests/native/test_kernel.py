@@ -12,7 +12,11 @@ N_SINK = 4
 N_RECENT = 21
 
 
-@pytest.fixture(scope="module", params=kernel_runner.BUILDS)
+QUICK = "neon" if kernel_runner._ARM else "avx2"
+BUILDS = [name if name == QUICK else pytest.param(name, marks=pytest.mark.slow) for name in kernel_runner.BUILDS]
+
+
+@pytest.fixture(scope="module", params=BUILDS)
 def command(request):
     return kernel_runner.build(request.param), kernel_runner.BUILDS[request.param].kernel
 

@@ -46,6 +46,7 @@ def frozen(tmp_path_factory):
     return (folder / "dist" / "assistant").rename(folder / "Zoë's apps")
 
 
+@pytest.mark.slow
 def test_frozen_it_answers_what_is_typed(frozen, screen, smol, tmp_path):
     history = tmp_path / "chat.json"
     command = [frozen / "assistant", smol, "--history", history, "-t", "1"]

@@ -109,6 +109,7 @@ print(models["sfi_gguf"].sfi_stats.fast_steps)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [("llama_cpp", "sfi_gguf"), ("sfi_gguf", "llama_cpp")])
 def test_a_stock_llama_cpp_works_in_the_same_process(tiny, order):
     if not importlib.util.find_spec("llama_cpp"):

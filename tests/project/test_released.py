@@ -87,6 +87,7 @@ def shape(value):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [

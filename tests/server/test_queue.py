@@ -150,6 +150,7 @@ def mixed_request(server, number):
     return not dropped
 
 
+@pytest.mark.slow
 def test_eight_clients_and_two_hundred_requests(path, tmp_path):
     # glibc would keep up to 70 MB of freed contexts for reuse, and so hide a leak of that size or look like one.
     with serve_command(path, tmp_path, MALLOC_MMAP_THRESHOLD_="131072") as server, ThreadPoolExecutor(8) as clients:
