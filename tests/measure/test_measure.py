@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import tiny_models
 from engine_tools import load, open_probe
 
 from sfi_gguf import Model, SfiConfig
@@ -217,6 +218,12 @@ def test_eval_keeps_a_documents_kv_between_runs(tiny, prompts, monkeypatch, caps
     kl, n_read = run()
     assert kl == pytest.approx(uncached[0], rel=0.05)
     assert n_read < 100 < 2400 < uncached[1]
+
+
+def test_an_evaluation_leaves_room_for_a_templates_own_system_prompt(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiny_models, "CHAT_TEMPLATE", "Be helpful. " * 60 + tiny_models.CHAT_TEMPLATE)
+    model = tiny_models.write_model(tmp_path / "wordy.gguf", "llama")
+    assert main(["eval", str(model), "--depth", "1500", "--tasks", "prose", "--tokens", "400", "--no-cache"]) == 0
 
 
 def test_each_policy_of_an_evaluation_runs_with_its_own_scout(tiny, capsys):

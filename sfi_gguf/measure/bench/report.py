@@ -79,5 +79,5 @@ def plot(report: dict[str, Any], path: Path) -> None:
     axes.set(xlabel="tokens in the context", ylabel="tokens per second")
     axes.set_title(f"{Path(report['model']).stem}, {report['threads']} threads of {report['cpu']}")
     axes.grid(alpha=0.3)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path)

@@ -24,13 +24,14 @@ from sfi_gguf.measure.eval import policies, tasks
 from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 from sfi_gguf.measure.eval.scorecard import Scorecard
 from sfi_gguf.measure.eval.trials import LONG_REPLY, Trials
+from sfi_gguf.measure.eval.turns import Turns
 from sfi_gguf.measure.loading import check_memory, open_context
 from sfi_gguf.models import check_model
 from sfi_gguf.policy import SfiConfig
 
 FORMAT_VERSION = 1
 
-_ROOM = 384  # tokens beyond the document, for the template, a question and its answer
+_ROOM = 384  # tokens beyond the document and the template's own, for a question and its answer
 _CODE_TASKS = {"code", "rename"}
 
 
@@ -103,10 +104,12 @@ def _store(model: Path, config: ContextConfig, n_ctx: int, folder: Path | None) 
 
 
 def _context_length(model: Path, evaluation: Evaluation) -> int:
-    beyond = max(_ROOM, evaluation.tokens + 128)
+    with closing(Weights(model, vocab_only=True)) as vocabulary:
+        n_template = len(Turns(vocabulary).first("Hello"))  # some have a system prompt of hundreds of tokens
+    beyond = n_template + max(_ROOM, evaluation.tokens + 128)
     if evaluation.depth + beyond > (trained := check_model(model).trained_length):
         raise InputError(f"the model was trained on {trained:,} tokens; use --depth {trained - beyond} or less")
-    return max(evaluation.depth + beyond, evaluation.reply + _ROOM if LONG_REPLY in evaluation.tasks else 0)
+    return max(evaluation.depth + beyond, evaluation.reply + beyond if LONG_REPLY in evaluation.tasks else 0)
 
 
 @dataclass(frozen=True)
