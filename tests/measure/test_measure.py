@@ -220,6 +220,10 @@ def test_eval_keeps_a_documents_kv_between_runs(tiny, prompts, monkeypatch, caps
     assert n_read < 100 < 2400 < uncached[1]
 
 
+def test_at_32k_nothing_is_cut():
+    assert policies.named("cut", 32768)[0].config == SfiConfig()
+
+
 def test_an_evaluation_leaves_room_for_a_templates_own_system_prompt(tmp_path, monkeypatch):
     monkeypatch.setattr(tiny_models, "CHAT_TEMPLATE", "Be helpful. " * 60 + tiny_models.CHAT_TEMPLATE)
     model = tiny_models.write_model(tmp_path / "wordy.gguf", "llama")

@@ -44,7 +44,7 @@ def _cut(depth: int) -> SfiConfig:
     default = SfiConfig()
     budget = default.budget(_CLAIMED_DEPTH) * depth // _CLAIMED_DEPTH
     recent, echo = min(default.recent, budget // 4), min(default.echo, budget // 4)
-    scout = (budget - default.sink - recent - echo) // 3
+    scout = 2 * (budget - default.sink - recent - echo) // 5  # twice the selected rows, and it counts twice
     selected = budget - default.sink - recent - echo - 2 * scout
     return replace(default, recent=recent, echo=echo, scout=scout, min_selected=selected, max_selected=selected)
 

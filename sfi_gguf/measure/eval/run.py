@@ -104,12 +104,15 @@ def _store(model: Path, config: ContextConfig, n_ctx: int, folder: Path | None) 
 
 
 def _context_length(model: Path, evaluation: Evaluation) -> int:
+    trained = check_model(model).trained_length
     with closing(Weights(model, vocab_only=True)) as vocabulary:
         n_template = len(Turns(vocabulary).first("Hello"))  # some have a system prompt of hundreds of tokens
     beyond = n_template + max(_ROOM, evaluation.tokens + 128)
-    if evaluation.depth + beyond > (trained := check_model(model).trained_length):
+    if evaluation.depth + beyond > trained:
         raise InputError(f"the model was trained on {trained:,} tokens; use --depth {trained - beyond} or less")
-    return max(evaluation.depth + beyond, evaluation.reply + beyond if LONG_REPLY in evaluation.tasks else 0)
+    return max(
+        evaluation.depth + beyond, n_template + evaluation.reply + _ROOM if LONG_REPLY in evaluation.tasks else 0
+    )
 
 
 @dataclass(frozen=True)
