@@ -46,7 +46,6 @@ def frozen(tmp_path_factory):
     return (folder / "dist" / "assistant").rename(folder / "Zoë's apps")
 
 
-@pytest.mark.slow
 def test_frozen_it_answers_what_is_typed(frozen, screen, smol, tmp_path):
     history = tmp_path / "chat.json"
     command = [frozen / "assistant", smol, "--history", history, "-t", "1"]

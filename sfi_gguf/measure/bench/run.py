@@ -17,6 +17,7 @@ from sfi_gguf.engine.config import ContextConfig
 from sfi_gguf.errors import SfiError
 from sfi_gguf.measure.bench import machine, timing
 from sfi_gguf.measure.bench.timing import Engine, Job, Timing
+from sfi_gguf.measure.eval.policies import AT_ANY_DEPTH
 from sfi_gguf.measure.loading import check_memory
 from sfi_gguf.models import check_model
 from sfi_gguf.policy import Kind, SfiConfig
@@ -25,7 +26,6 @@ FORMAT_VERSION = 1
 BASE_DEPTH = 64  # the limit starts from stock's time here
 STOCK = (Engine("stock, flash attention off", None, flash_attn=False), Engine("stock, flash attention on", None))
 
-_POLICIES = {"fast": SfiConfig.fast(), "no-scout": SfiConfig(scout=0)}
 _STOCK_BATCH = 512  # llama.cpp's default
 _HOPELESS = 1.5  # a stock setting this much slower than the other in its first turn gets no more turns
 
@@ -57,7 +57,7 @@ class Benchmark:
 
 def engines(kv_types: tuple[str, ...], policies: tuple[str, ...] = ()) -> list[Engine]:
     """Ours come first: where a prompt is really read, the engines with the same V layout share that reading."""
-    configs = {"sfi": SfiConfig(), **{name: _POLICIES[name] for name in policies}, "dense": SfiConfig.dense()}
+    configs = {"sfi": SfiConfig(), **{name: AT_ANY_DEPTH[name] for name in policies}, "dense": SfiConfig.dense()}
     ours = [
         Engine(name if kv == "f16" else f"{name}, {kv} KV", config, kv_type=kv)
         for kv in kv_types

@@ -17,6 +17,16 @@ class Policy:
 
 
 DENSE = Policy("dense", SfiConfig.dense())
+AT_ANY_DEPTH = {
+    "paper": SfiConfig.paper(),
+    "default": SfiConfig(),
+    "fast": SfiConfig.fast(),
+    "no-scout": SfiConfig(scout=0),
+    "no-echo": replace(SfiConfig(), echo=0),
+    "no-look-ahead": replace(SfiConfig(), look_ahead=0),
+    "no-prompt-pool": SfiConfig(scout=0, pool=0),
+    "no-reply-pool": replace(SfiConfig(), queries=1),
+}
 
 
 def named(name: str, depth: int) -> list[Policy]:
@@ -24,17 +34,10 @@ def named(name: str, depth: int) -> list[Policy]:
     if name in ("q8_0", "q4_0"):
         return [Policy(f"dense, {name}", SfiConfig.dense(), name), Policy(f"default, {name}", SfiConfig(), name)]
     configs = {
-        "paper": SfiConfig.paper(),
-        "default": SfiConfig(),
-        "fast": SfiConfig.fast(),
+        **AT_ANY_DEPTH,
         "cut": _cut(depth),
         "paper-matched": _paper_within(SfiConfig(), depth),
         "paper-cut": _paper_within(_cut(depth), depth),
-        "no-scout": SfiConfig(scout=0),
-        "no-echo": replace(SfiConfig(), echo=0),
-        "no-look-ahead": replace(SfiConfig(), look_ahead=0),
-        "no-prompt-pool": SfiConfig(scout=0, pool=0),
-        "no-reply-pool": replace(SfiConfig(), queries=1),
     }
     return [Policy(name, configs[name])]
 
