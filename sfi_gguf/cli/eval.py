@@ -9,7 +9,7 @@ from sfi_gguf.cli.terminal import printable, progress_bar
 
 TASKS = (
     "prose", "code", "quote", "rename", "needle", "multi-key", "multi-value", "json", "paraphrase", "later-turn",
-    "long-reply",
+    "commonest", "chain", "long-reply",
 )  # fmt: skip
 POLICIES = (
     "paper", "default", "fast", "paper-matched", "cut", "paper-cut", "no-scout", "no-echo", "no-look-ahead",

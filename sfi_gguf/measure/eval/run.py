@@ -21,6 +21,7 @@ from sfi_gguf.kv.prompt_cache import PromptCache
 from sfi_gguf.kv.slots import Slot
 from sfi_gguf.kv.store import KvStore
 from sfi_gguf.measure.eval import policies, tasks
+from sfi_gguf.measure.eval.gathering import GATHERING
 from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 from sfi_gguf.measure.eval.scorecard import Scorecard
 from sfi_gguf.measure.eval.trials import LONG_REPLY, Trials
@@ -136,7 +137,8 @@ def _plan(trials: Trials, prose: str, evaluation: Evaluation, n_policies: int) -
     work = []
     for index in range(evaluation.documents):
         seed = evaluation.seed * 1000 + index
-        makers = [partial(tasks.prose_document, prose)] if wanted - _CODE_TASKS - {LONG_REPLY} else []
+        of_prose = partial(tasks.prose_document, prose, gathering=not wanted.isdisjoint(GATHERING))
+        makers = [of_prose] if wanted - _CODE_TASKS - {LONG_REPLY} else []
         makers += [partial(tasks.code_document)] if wanted & _CODE_TASKS else []
         for make in makers:
             document = make(count=count, depth=evaluation.depth, seed=seed, cases_per_task=evaluation.cases)

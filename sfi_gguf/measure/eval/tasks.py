@@ -10,6 +10,7 @@ from sfi_gguf.errors import InputError
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.eval.cases import Case, Document
 from sfi_gguf.measure.eval.copying import WORD_END, quotes, renames
+from sfi_gguf.measure.eval.gathering import MAX_GATHERINGS, gatherings
 from sfi_gguf.measure.eval.lookups import MAX_LOOKUPS, Lookup, later_turns, lookups
 
 __all__ = ["MIN_DEPTH", "Case", "Document", "code_document", "given_reply", "prose_document"]
@@ -28,15 +29,18 @@ _SENTENCE_END = re.compile(r"(?<=[a-z\"”)]{3}[.?!])(?<!Mrs\.)(?= [A-Z\"“])|(
 _LINE_END = re.compile(r"(?<=\S)(?=\n)")
 
 
-def prose_document(prose: str, *, count: Count, depth: int, seed: int, cases_per_task: int) -> Document:
+def prose_document(
+    prose: str, *, count: Count, depth: int, seed: int, cases_per_task: int, gathering: bool = False
+) -> Document:
     """Just under `depth` tokens of `prose` and planted facts, with the quoting and look-up cases.
 
     `prose` has one paragraph a line (see `corpus.unwrap`). A task gets fewer cases than asked for if they do not fit.
+    `gathering` adds the "commonest" and "chain" cases.
     """
     _check(depth, cases_per_task)
     rng = random.Random(seed)
     source = _excerpt(prose, _source_tokens(depth), count, rng)
-    planted = _lookups_that_fit(cases_per_task, depth, count, rng)
+    planted = _lookups_that_fit(cases_per_task, gathering, depth, count, rng)
     facts = [fact for lookup in planted for fact in lookup.facts]
     sites = _sites(source, facts, (_SENTENCE_END, WORD_END), count, depth)
 
@@ -123,14 +127,19 @@ def _excerpt(prose: str, tokens: int, count: Count, rng: random.Random) -> str:
         index = rng.randrange(index)
 
 
-def _lookups_that_fit(cases_per_task: int, depth: int, count: Count, rng: random.Random) -> list[Lookup]:
+def _lookups_that_fit(
+    cases_per_task: int, gathering: bool, depth: int, count: Count, rng: random.Random
+) -> list[Lookup]:
+    def plant(n: int, n_gatherings: int) -> list[Lookup]:
+        return lookups(rng, n) + (gatherings(rng, min(n_gatherings, MAX_GATHERINGS)) if gathering else [])
+
     # In a short document the tail is most of the prose, and the facts still need some between them.
     budget = min(_MAX_PLANTED_SHARE * depth, 0.6 * (depth - _TAIL_TOKENS - _SLACK_TOKENS))
     for n in range(min(cases_per_task, MAX_LOOKUPS), 2, -1):
-        planted = lookups(rng, n)
+        planted = plant(n, n)
         if _cost((fact for lookup in planted for fact in lookup.facts), count) <= budget:
             return planted
-    return lookups(rng, 2)  # one key would be no choice, and a later turn needs another needle
+    return plant(2, 1)  # one key would be no choice, and a later turn needs another needle
 
 
 def _cost(pieces: Iterable[str], count: Count) -> int:

@@ -115,3 +115,22 @@ _OPENINGS = (
 )
 NAME_OPENINGS = tuple(_OPENINGS.split())
 NAME_ENDINGS = ("dak", "vik", "mund", "rath", "dric", "vash", "quin", "zor", "bek", "thor")
+
+# (a kind of thing, four of them). None is a word of another task.
+POLLS = (
+    ("color", ("purple", "green", "yellow", "pink")),
+    ("sport", ("tennis", "rugby", "hockey", "golf")),
+    ("planet", ("Mars", "Venus", "Saturn", "Jupiter")),
+    ("city", ("Madrid", "Vienna", "Tokyo", "Cairo")),
+    ("month", ("April", "June", "October", "January")),
+    ("language", ("Spanish", "Polish", "Arabic", "Korean")),
+    ("composer", ("Bach", "Mozart", "Chopin", "Wagner")),
+    ("dance", ("tango", "salsa", "ballet", "disco")),
+)
+
+# Three are the keys of one chain.
+_OWNERS = """
+    Alice Boris Carlos Diana Edgar Fiona Gustav Helga Ivan Julia Kevin Laura Marco Nadia Oscar Paula Quentin Rosa
+    Stefan Tanya Ursula Victor Wendy Yusuf
+"""
+OWNERS = tuple(_OWNERS.split())
