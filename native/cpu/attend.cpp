@@ -6,7 +6,6 @@
 #include "simd.h"
 
 #include <algorithm>
-#include <memory>
 
 namespace sfi::cpu {
 
@@ -15,15 +14,6 @@ namespace {
 Shape one_token(Shape shape) {
     shape.n_tokens = 1;
     return shape;
-}
-
-// The call that one token of a batch would be alone.
-Params one_token(Params p, int token) {
-    p.shape = one_token(p.shape);
-    p.q += token * p.q_token_stride;
-    p.step += token;
-    p.out += size_t(token) * p.shape.n_head * p.shape.d_v;
-    return p;
 }
 
 void run(const Params & params, const Team & team, void * work) {
@@ -41,9 +31,7 @@ size_t work_size(const Shape & shape, int n_threads) {
 }
 
 void attend(const Params & params, const Team & team, void * work) {
-    size_t slack = Arena::kAlign;
-    std::align(Arena::kAlign, 0, work, slack);
-
+    work = aligned(work);
     if (params.mask) {
         return run(params, team, work);
     }
@@ -51,7 +39,7 @@ void attend(const Params & params, const Team & team, void * work) {
         if (token > 0) {
             team.sync();
         }
-        run(one_token(params, token), team, work);
+        run(params.part(token, 1), team, work);
     }
 }
 

@@ -4,6 +4,7 @@
 #include "op/op.h"
 
 #include <atomic>
+#include <memory>
 #include <new>
 
 namespace sfi::cpu {
@@ -30,6 +31,15 @@ struct Team {
     void  sync() const { barrier(context); }
     Range share(int n) const { return part_of(n, ith, nth); }
 };
+
+// Work memory has Arena::kAlign bytes of slack for this.
+inline void * aligned(void * work) {
+    size_t slack = Arena::kAlign;
+    return std::align(Arena::kAlign, 0, work, slack);
+}
+
+// Fewer would leave threads idle at the end, and each has a cost of its own.
+constexpr int kJobsPerThread = 4;
 
 // Hands out jobs as threads come free, for CPUs whose cores differ. No result may depend on who ran which job.
 class JobQueue {

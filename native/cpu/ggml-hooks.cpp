@@ -3,14 +3,91 @@
 #include "attend.h"
 #include "ggml-cpu-impl.h"
 #include "op/node.h"
+#include "product.h"
+#include "simd.h"
+#include "waiting.h"
+
+#include <optional>
+
+namespace {
+
+using namespace sfi::cpu;
+
+Team team_of(const ggml_compute_params * compute) {
+    const auto barrier = [](void * pool) { ggml_barrier(static_cast<ggml_threadpool *>(pool)); };
+    return {compute->ith, compute->nth, barrier, compute->threadpool};
+}
+
+std::optional<WeightType> type_of(const ggml_tensor * weights) {
+    if (!weights->buffer || weights->view_src) {
+        return std::nullopt;
+    }
+    if (weights->type == GGML_TYPE_Q8_0 && ggml_backend_buffer_is_host(weights->buffer) && !weights->extra) {
+        return WeightType::q8_0;
+    }
+    if (weights->extra && std::strcmp(ggml_backend_buffer_name(weights->buffer), "CPU_REPACK") == 0) {
+        switch (weights->type) {
+            case GGML_TYPE_Q4_0: return WeightType::q4_0x8;
+            case GGML_TYPE_Q4_K: return WeightType::q4_kx8;
+            default: break;
+        }
+    }
+    return std::nullopt;
+}
+
+// Arm is left to upstream, whose kernels there have instructions for whole tiles.
+std::optional<Product> product_of(const ggml_tensor * node) {
+    constexpr bool kIsX86 = sfi::simd::kDepth == 2;
+    if (!kIsX86 || !sfi::is_marked_product(node)) {
+        return std::nullopt;
+    }
+    const ggml_tensor * weights = node->src[0];
+    const ggml_tensor * x       = node->src[1];
+
+    const auto type = type_of(weights);
+    if (!type || !ggml_is_matrix(weights) || weights->ne[1] % kInterleavedRows != 0 || x->type != GGML_TYPE_F32 ||
+        !ggml_is_contiguous(x) || !ggml_is_contiguous(node)) {
+        return std::nullopt;
+    }
+    return Product{*type,
+                   int32_t(weights->ne[1]),
+                   int32_t(weights->ne[0]),
+                   int32_t(ggml_nrows(x)),
+                   static_cast<const char *>(weights->data),
+                   static_cast<const float *>(x->data),
+                   static_cast<float *>(node->data)};
+}
+
+} // namespace
 
 void ggml_compute_forward_sfi_attn(const ggml_compute_params * compute, ggml_tensor * dst) {
-    const auto barrier = [](void * pool) { ggml_barrier(static_cast<ggml_threadpool *>(pool)); };
-    sfi::cpu::attend(sfi::params_of(dst), {compute->ith, compute->nth, barrier, compute->threadpool}, compute->wdata);
+    attend(sfi::params_of(dst), team_of(compute), compute->wdata);
 }
 
 size_t ggml_sfi_attn_work_size(const ggml_tensor * dst, int n_threads) {
-    return sfi::cpu::work_size(sfi::shape_of(dst), n_threads);
+    return work_size(sfi::shape_of(dst), n_threads);
 }
 
-const char * ggml_sfi_kernel_name() { return sfi::cpu::kernel_name(); }
+bool ggml_sfi_product(const ggml_compute_params * compute, ggml_tensor * dst) {
+    const auto p = product_of(dst);
+    if (p) {
+        product(*p, team_of(compute), compute->wdata);
+    }
+    return p.has_value();
+}
+
+bool ggml_sfi_product_work_size(int n_threads, const ggml_tensor * dst, size_t * size) {
+    const auto p = product_of(dst);
+    if (p) {
+        *size = product_work_size(*p, n_threads);
+    }
+    return p.has_value();
+}
+
+void ggml_sfi_wait_while(const void * word, int value, void (*relax)()) {
+    wait_while(*static_cast<const std::atomic<int> *>(word), value, relax);
+}
+
+void ggml_sfi_wake_waiters() { wake_waiters(); }
+
+const char * ggml_sfi_kernel_name() { return kernel_name(); }

@@ -3,6 +3,8 @@
 
 #include "attend.h"
 
+#include <algorithm>
+#include <climits>
 #include <cstring>
 
 namespace sfi::cpu {
@@ -12,6 +14,22 @@ struct Visible {
     Range rows;     // from the first to the last
     int   open_end; // no row is masked from rows.begin up to here
 };
+
+// The rows that any of some tokens sees, and where the rows that all of them see begin and end.
+struct Sight {
+    Range rows;
+    Range open;
+};
+
+inline Sight sight_of(const Visible * visible, Range tokens) {
+    Sight sight = {{INT_MAX, 0}, {0, INT_MAX}};
+    for (int token = tokens.begin; token < tokens.end; ++token) {
+        const Visible & v = visible[token];
+        sight.rows        = {std::min(sight.rows.begin, v.rows.begin), std::max(sight.rows.end, v.rows.end)};
+        sight.open        = {std::max(sight.open.begin, v.rows.begin), std::min(sight.open.end, v.open_end)};
+    }
+    return sight;
+}
 
 inline Visible scan_mask(const uint16_t * mask, int n) {
     // Whether the 16 entries from i on all equal `entry`.

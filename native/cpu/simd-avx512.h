@@ -84,6 +84,29 @@ SFI_INLINE Sums mac(Sums sums, Cells a, Cells b) {
 #endif
 }
 
+using Quads = __m512i;
+
+SFI_INLINE Quads load_quads(const int8_t * p) { return _mm512_loadu_si512(p); }
+SFI_INLINE Quads splat_quad(const uint8_t * p) { return _mm512_set1_epi32(load_4_bytes(p)); }
+
+#if defined(__AVX512VNNI__)
+constexpr int kMaxQuad = 255;
+using QuadSums         = Sums;
+
+SFI_INLINE Vec      quads_to_float(QuadSums x) { return to_float(x); }
+SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
+    return QuadSums(_mm512_dpbusd_epi32(Quads(sums), a, b));
+}
+#else
+constexpr int kMaxQuad = 16;
+using QuadSums         = SFI_VECTOR_OF(int16_t, __m512i);
+
+SFI_INLINE Vec quads_to_float(QuadSums x) { return to_float(Sums(_mm512_madd_epi16(Quads(x), _mm512_set1_epi16(1)))); }
+SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
+    return QuadSums(_mm512_add_epi16(Quads(sums), _mm512_maddubs_epi16(a, b)));
+}
+#endif
+
 constexpr int kByteLanes = 64;
 
 using Bytes = SFI_VECTOR_OF(char, __m512i);

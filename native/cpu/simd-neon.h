@@ -69,6 +69,27 @@ SFI_INLINE void sum4(const Vec * x, float * out) {
     store(out, vpaddq_f32(vpaddq_f32(x[0], x[1]), vpaddq_f32(x[2], x[3])));
 }
 
+constexpr int kMaxQuad = 127; // both operands are taken as signed
+
+using Quads    = int8x16_t;
+using QuadSums = int32x4_t;
+
+SFI_INLINE Vec   quads_to_float(QuadSums x) { return vcvtq_f32_s32(x); }
+SFI_INLINE Quads load_quads(const int8_t * p) { return vld1q_s8(p); }
+SFI_INLINE Quads splat_quad(const uint8_t * p) {
+    int32_t four;
+    std::memcpy(&four, p, sizeof four);
+    return vreinterpretq_s8_s32(vdupq_n_s32(four));
+}
+
+SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
+#if defined(__ARM_FEATURE_DOTPROD)
+    return vdotq_s32(sums, a, b);
+#else
+    return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+#endif
+}
+
 constexpr int kByteLanes = 16;
 
 using Bytes = uint8x16_t;

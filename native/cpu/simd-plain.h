@@ -1,6 +1,7 @@
 // See simd.h. Standard C++, in a form that compilers vectorize.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 namespace sfi::simd {
@@ -90,6 +91,41 @@ SFI_INLINE float largest(Vec x) { return std::fmax(std::fmax(x.at[0], x.at[1]), 
 
 SFI_INLINE void sum4(const Vec * x, float * out) {
     store(out, lanes([&](int i) { return sum(x[i]); }));
+}
+
+constexpr int kMaxQuad = 255;
+
+struct Quads {
+    int16_t at[4 * kLanes];
+};
+
+struct QuadSums {
+    int32_t at[kLanes];
+};
+
+SFI_INLINE Vec quads_to_float(QuadSums x) {
+    return lanes([&](int i) { return float(x.at[i]); });
+}
+
+SFI_INLINE Quads load_quads(const int8_t * p) {
+    Quads x;
+    std::copy_n(p, 4 * kLanes, x.at);
+    return x;
+}
+
+SFI_INLINE Quads splat_quad(const uint8_t * p) {
+    Quads x;
+    for (int i = 0; i < 4 * kLanes; ++i) {
+        x.at[i] = p[i % 4];
+    }
+    return x;
+}
+
+SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
+    for (int i = 0; i < 4 * kLanes; ++i) {
+        sums.at[i / 4] += a.at[i] * b.at[i];
+    }
+    return sums;
 }
 
 constexpr int kByteLanes = 8;

@@ -4,6 +4,9 @@
 //   Cells   kLanes cells of 32 bits, each holding kDepth Terms: two int16 where multiplying pairs of them is faster
 //           than multiplying floats (x86), else one float
 //   Sums    kLanes sums of products of cells
+//   Quads   kLanes cells of four bytes. `mac_quads` adds the products of unsigned ones and signed ones to QuadSums.
+//           Without VNNI, x86 keeps an int16 for each pair of bytes. kMaxQuad is the largest unsigned byte that is
+//           safe there, or on any other set, over 32 products.
 //   Bytes   kByteLanes bytes, whose sums wrap round. `splat_byte` takes a word that holds the byte four times.
 //           `bytes_above(p, bar)` has a bit for each of 64 signed bytes.
 //   Flags   a truth value for each of them. `load_flags(p, i)` takes the i-th set of them from packed bits, and
@@ -43,13 +46,15 @@
 
 namespace sfi::simd {
 
-// Stops GCC from loading `x` again for each of its uses, which would make a loop wait for the load ports.
+// Stops GCC from loading `x` again for each of its uses, and from reordering a chain of sums so that it spills.
 template <class T> SFI_INLINE T in_register(T x) {
 #if defined(__GNUC__) && defined(__AVX2__) && !defined(SFI_SIMD_HEADER)
     asm("" : "+v"(x));
 #endif
     return x;
 }
+
+SFI_INLINE Vec abs(Vec x) { return max(x, sub(zero(), x)); }
 
 // Below this, exp is exactly 0. Even its square is then a normal float, and denormals are slow.
 constexpr float kExpFloor = -40.0f;

@@ -18,9 +18,14 @@ float sink_logit(const Params & p, int query) {
 } // namespace
 
 void Partials::clear(int part) const {
-    std::fill_n(values(part, 0), stride_, 0.0f);
+    std::fill_n(values(part, 0), size_t(n_queries_) * d_v_, 0.0f);
+    leave_empty(part);
+}
+
+void Partials::leave_empty(int part) const {
     for (int query = 0; query < n_queries_; ++query) {
-        max(part, query) = kNoMax;
+        max(part, query)  = kNoMax;
+        mass(part, query) = 0.0f;
     }
 }
 

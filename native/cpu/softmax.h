@@ -29,6 +29,9 @@ class Partials {
 
     void clear(int part) const;
 
+    // Enough for a part that will be written or skipped, and not added to.
+    void leave_empty(int part) const;
+
     // The logarithm of the softmax's denominator so far. The team must have synced since the last write to a part.
     float log_mass(const Params & p, int query) const;
 

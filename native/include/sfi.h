@@ -92,6 +92,9 @@ SFI_API const char * sfi_get_kernel(struct llama_context * ctx);
 // token, or the batch is dense.
 SFI_API void sfi_set_plans(struct llama_context * ctx, const struct sfi_plan * plans, int32_t n_plans);
 
+// Until the next sfi_set_plans, batches may read the tokens at these positions sparsely, in layers on the CPU.
+SFI_API void sfi_set_sparse_reading(struct llama_context * ctx, int32_t begin, int32_t end);
+
 SFI_API void sfi_get_status(struct llama_context * ctx, struct sfi_status * status);
 
 // For tests: copy a KV head's selected rows, in slot order, and return their number. -1 if the layer has no selection.

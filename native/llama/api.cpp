@@ -82,6 +82,10 @@ void sfi_set_plans(llama_context * ctx, const sfi_plan * plans, int32_t n_plans)
     context_of(ctx).set_plans(plans, size_t(std::max(n_plans, 0)));
 }
 
+void sfi_set_sparse_reading(llama_context * ctx, int32_t begin, int32_t end) {
+    context_of(ctx).set_sparse_reading(begin, end);
+}
+
 void sfi_get_status(llama_context * ctx, sfi_status * status) { *status = context_of(ctx).status(); }
 
 int32_t sfi_get_selected(llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows) {

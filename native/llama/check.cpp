@@ -141,8 +141,18 @@ std::optional<Results> run(ggml_backend_dev_t device, const Shape & s) {
     std::vector<float>   out(s.n_head * s.d_v);
     std::vector<int32_t> slots(s.n_head_kv * kSelected);
     for (const Call & call : kCalls) {
-        Step step{call.kind, call.n_rows, kRecentStart, call.n_held, call.selector, int32_t(std::size(kEcho)), {},
-                  0,         0,           0.0f};
+        Step step{call.kind,
+                  call.n_rows,
+                  kRecentStart,
+                  call.n_held,
+                  call.selector,
+                  int32_t(std::size(kEcho)),
+                  {},
+                  0,
+                  0,
+                  0.0f,
+                  0,
+                  0};
         std::copy(std::begin(kEcho), std::end(kEcho), step.echo);
         ggml_backend_tensor_set(sources[kSrcStep], &step, 0, sizeof step);
         upload(sources[kSrcQ], inputs.queries(call.topic));

@@ -5,6 +5,7 @@
 #include "pages.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 namespace sfi {
@@ -46,6 +47,7 @@ void Context::invalidate() {
 void Context::set_plans(const sfi_plan * plans, size_t n) {
     plans_.assign(plans, plans + n);
     next_plan_ = 0;
+    set_sparse_reading(0, 0);
 }
 
 bool Context::steps_through(const llama_ubatch & ubatch) const {
@@ -79,7 +81,7 @@ bool Context::in_order(const llama_ubatch & ubatch) {
 
 int Context::count_rows() const { return int(cache_.get_cells(0).used_max_p1()); }
 
-const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool masked) {
+const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool masked, bool causal) {
     static constexpr sfi_plan kDense{};
 
     status_.scattered  = !in_order(ubatch);
@@ -89,11 +91,20 @@ const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool
     if (masked) {
         next_plan_ = plans_.size();
         steps_.push_back(begin_step(kDense, count_rows(), n_tokens));
+        if (causal && !status_.scattered) {
+            steps_.back().sparse_begin = sparse_begin_;
+            steps_.back().sparse_end   = sparse_end_;
+        }
     } else {
         for (int later = n_tokens - 1; later >= 0; --later) {
             const sfi_plan & plan = next_plan_ < plans_.size() ? plans_[next_plan_++] : kDense;
             steps_.push_back(begin_step(plan, count_rows() - later, 1));
         }
+    }
+    // Without logits, the last layer computes no queries.
+    if (std::all_of(ubatch.output, ubatch.output + n_tokens, std::logical_not<>())) {
+        n_held_ = 0;
+        stored_positions_.fill(-1);
     }
     return steps_;
 }

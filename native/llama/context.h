@@ -28,7 +28,11 @@ class Context {
 
     const std::string & kernel() const { return kernel_; }
 
+    bool is_on_gpu() const { return on_gpu_; }
+
     void set_plans(const sfi_plan * plans, size_t n);
+
+    void set_sparse_reading(int begin, int end) { sparse_begin_ = begin, sparse_end_ = end; }
 
     // Whether each of a batch's tokens is to take a step of its own.
     bool steps_through(const llama_ubatch & ubatch) const;
@@ -46,7 +50,7 @@ class Context {
     int count_rows() const;
 
     // Uses up plans, and counts the steps: one for each token, or one in all if `masked`. Called once for a graph run.
-    const std::vector<Step> & begin_steps(const llama_ubatch & ubatch, bool masked);
+    const std::vector<Step> & begin_steps(const llama_ubatch & ubatch, bool masked, bool causal);
 
     // The layer's LayerState tensor, allocated beside `k` on first use.
     ggml_tensor * layer_state(int il, const Shape & shape, const ggml_tensor * k, const Home & home);
@@ -91,6 +95,9 @@ class Context {
     std::vector<sfi_plan> plans_;
     size_t                next_plan_ = 0;
     std::vector<Step>     steps_; // of the current graph run
+
+    int sparse_begin_ = 0; // positions
+    int sparse_end_   = 0;
 
     bool        on_gpu_ = false; // in any layer
     sfi_status  status_{};

@@ -33,7 +33,8 @@ class StepInput : public llm_graph_input_i {
         tensor(new_steps(graph.ctx0, masked ? 1 : graph.n_tokens)),
         query_slots(ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, std::min<int64_t>(graph.n_tokens, SFI_MAX_POOL))),
         context_(*graph.cparams.sfi),
-        n_kv_(n_kv) {
+        n_kv_(n_kv),
+        causal_(graph.cparams.causal_attn) {
         ggml_set_input(tensor);
         ggml_set_name(tensor, "sfi_step");
         ggml_set_input(query_slots);
@@ -50,7 +51,7 @@ class StepInput : public llm_graph_input_i {
     }
 
     void set_input(const llama_ubatch * ubatch) override {
-        const std::vector<Step> & steps = context_.begin_steps(*ubatch, masked);
+        const std::vector<Step> & steps = context_.begin_steps(*ubatch, masked, causal_);
 
         int32_t slots[SFI_MAX_POOL];
         for (int i = 0, n = int(query_slots->ne[0]); i < n; ++i) {
@@ -78,6 +79,7 @@ class StepInput : public llm_graph_input_i {
 
     Context &     context_;
     const int64_t n_kv_;
+    const bool    causal_;
 };
 
 // K and V must be views of a one-stream cache, with a row's heads side by side.

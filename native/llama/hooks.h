@@ -13,6 +13,9 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
                          ggml_tensor * kq_b, ggml_tensor * kq_mask, ggml_tensor * kv_rows, ggml_tensor * sinks,
                          ggml_tensor * v_mla, bool is_global, float kq_scale, int il);
 
+// Has the CPU take our product for a batch, and skip what no output or cache depends on.
+void finish_graph(const llm_graph_context & graph);
+
 // Drops the selection: a graph run failed, or an adapter, a control vector or causality was set.
 void invalidate(const llama_cparams & cparams);
 

@@ -81,6 +81,8 @@ struct Step {
     int32_t      reply_query;        // which of the reply's stored queries a fast step replaces, or kNotStored
     int32_t      n_coded;            // rows whose codes are current as a slow step begins, in whole blocks
     float        mean_need;          // over all layers, by which they share the scout's rows; 0 shares them evenly
+    int32_t      sparse_begin;       // the positions of a batch's tokens that may be read sparsely
+    int32_t      sparse_end;
 
     // Where the query at `position`, one of this step's, is stored.
     SFI_HOST_DEVICE int store_at(int position) const {
@@ -211,6 +213,20 @@ struct Params {
     SFI_HOST_DEVICE const float * query(int token, int head) const {
         return reinterpret_cast<const float *>(q + token * q_token_stride + head * q_head_stride);
     }
+
+    // The call for `n` of the tokens.
+    Params part(int first, int n) const {
+        Params p         = *this;
+        p.shape.n_tokens = n;
+        p.q += first * q_token_stride;
+        p.out += size_t(first) * shape.n_head * shape.d_v;
+        p.mask = mask ? mask + size_t(first) * shape.n_kv : nullptr;
+        p.step = mask ? step : step + first;
+        return p;
+    }
+
+    const char * key(int row, int kv_head) const { return k + row * k_stride + kv_head * shape.k_bytes(); }
+    const char * value(int row, int kv_head) const { return v + row * v_stride + kv_head * shape.v_bytes(); }
 };
 
 // The sources of a GGML_OP_SFI_ATTN node.

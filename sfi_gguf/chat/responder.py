@@ -110,10 +110,14 @@ class Responder:
         began = time.perf_counter()
         with closing(prompt.writer()) as writer:
             pieces, saved = self._weights if last_role else None, state.saved_kv if state else None
-            slot, tokens = self.pool.take(prompt.tokens, pieces, state, saved, channel.cancelled)
+            sfi = self.pool.slots.config.sfi
+            if sfi and options.get("dense"):
+                sfi = replace(sfi, sparse=False)
+            dense = not (sfi and sfi.reads_sparsely)
+            slot, tokens = self.pool.take(prompt.tokens, pieces, state, saved, channel.cancelled, dense=dense)
             self._last_used = slot
-            if sfi := slot.context.sfi:
-                slot.context.configure(replace(sfi, sparse=False) if options.get("dense") else sfi)
+            if sfi:
+                slot.context.configure(sfi)
             turn = Turn(self.pool.slots, slot, tokens, channel, self.worker.run_errands)
             try:
                 return turn.run(writer, options.get("max_tokens"), began, starts_turn=last_role != "tool")

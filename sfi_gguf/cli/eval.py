@@ -12,8 +12,8 @@ TASKS = (
     "commonest", "chain", "long-reply",
 )  # fmt: skip
 POLICIES = (
-    "paper", "default", "fast", "paper-matched", "cut", "paper-cut", "no-scout", "no-echo", "no-look-ahead",
-    "no-prompt-pool", "no-reply-pool", "q8_0", "q4_0",
+    "paper", "default", "fast", "paper-matched", "cut", "paper-cut", "no-sparse-reading", "no-scout", "no-echo",
+    "no-look-ahead", "no-prompt-pool", "no-reply-pool", "q8_0", "q4_0",
 )  # fmt: skip
 
 
@@ -25,8 +25,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
         epilog="fast is --attention fast. "
         "cut is the default with the share of the rows that it has at 32k. paper-matched and paper-cut give the "
         "published method the budget of default and of cut. q8_0 and q4_0 are the default over a quantized KV cache. "
-        "Each no-PART is the default without that part. no-scout is what a GPU runs, and no-prompt-pool is "
-        "relative to that. Ctrl-C prints what has been measured so far.",
+        "Each no-PART is the default without that part. no-scout is what a GPU runs, so it also reads densely, "
+        "and no-prompt-pool is relative to that. Ctrl-C prints what has been measured so far.",
     )
     add = parser.add_argument
     number = options.positive_int

@@ -70,16 +70,28 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         return self._context.stats
 
     def eval(self, tokens: Sequence[int]) -> None:
-        """Evaluate tokens. Several are a prompt, and are read densely. One alone is a step of a reply."""
+        """Evaluate tokens. Several are a prompt. One alone is a step of a reply."""
         self._check_open()
         is_step = len(tokens) == 1 and not self._prompt_is_next and 0 <= tokens[0] < self._n_vocab
         self._prompt_is_next, context = False, self._context
         if not context.follow(self._input_ids, edited=not is_step):
             tokens, is_step, self.n_tokens = [*self._input_ids.tolist(), *tokens], False, 0
+        reads_sparsely = self._sfi is not None and self._sfi.reads_sparsely and not self._logits_all
+        if not reads_sparsely and context.first_sparse is not None:  # in a state that another configuration saved
+            history = self._input_ids.tolist()
+            context.rewind(context.first_sparse)
+            self.n_tokens, is_step = len(context.tokens), False
+            tokens = [*history[self.n_tokens :], *tokens]
+        end = self.n_tokens + len(tokens)
+        sparse = context.sparse_positions(end) if reads_sparsely else range(0)
         for start in range(0, len(tokens), self.n_batch):
             batch = [operator.index(token) for token in tokens[start : start + self.n_batch]]
             try:
-                context.step(batch) if is_step else context.decode(batch, all_logits=self._logits_all)
+                if is_step:
+                    context.step(batch)
+                else:
+                    to_come = end - self.n_tokens - len(batch)
+                    context.decode(batch, all_logits=self._logits_all, sparse=sparse, to_come=to_come)
             except DecodeError as error:
                 raise RuntimeError(f"llama_decode returned {error.status}") from None
             self.input_ids[self.n_tokens : self.n_tokens + len(batch)] = batch
@@ -106,6 +118,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
             self.input_ids.copy(), self._scores.copy(), self.n_tokens, data, len(data), self._seed
         )
         state.sfi_format_version = FORMAT_VERSION
+        state.sfi_first_sparse = self._context.first_sparse
         return state
 
     def load_state(self, state: Any) -> None:
@@ -117,7 +130,8 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         self._check_open()
         check_state(state, self.n_ctx(), self._n_vocab)
         tokens = [int(token) for token in state.input_ids[: state.n_tokens]]
-        if not self._context.from_bytes(bytes(state.llama_state), state.llama_state_size, tokens):
+        first_sparse = getattr(state, "sfi_first_sparse", None)
+        if not self._context.from_bytes(bytes(state.llama_state), state.llama_state_size, tokens, first_sparse):
             self.reset()
             raise StateError(
                 "the saved KV cache is damaged, or is from another model, KV type or V layout (stock's without "

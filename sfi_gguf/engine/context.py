@@ -29,6 +29,7 @@ Logits = npt.NDArray[np.float32]
 _ABORTED = 2  # from llama_decode
 # Where checkpoints go, in tokens before a prompt's end: before a short question, and before the reply's header.
 _QUESTION, _HEADER = 64, 8
+_POOLED = 16  # a selection may hear the queries of a prompt's last tokens, and a batch without logits drops some
 
 
 class DecodeError(ModelError):
@@ -46,6 +47,7 @@ class Context:
         self.ctx: int = 0
         self.sfi = sfi
         self.tokens: list[int] = []
+        self.first_sparse: int | None = None  # the first of them that was read sparsely
         self.checkpoints = Checkpoints()
         self.native_seconds = 0.0  # inside llama_decode
         self._model = model
@@ -90,18 +92,40 @@ class Context:
             pins["turn"] = max(start, len(prompt) - _HEADER)
             if len(prompt) - _QUESTION - start > pins.get("document", 0) // 2:
                 pins["document"] = len(prompt) - _QUESTION
+        sparse = self.sparse_positions(len(prompt))
         while (start := len(self.tokens)) < len(prompt) and not (cancel and cancel.value):
             if forgets:
                 self.checkpoints.take(self.ctx, start)
             end = min(start + self.n_batch, next(stop for stop in stops if stop > start))
-            if self.decode(prompt[start:end], cancel):
+            if self.decode(prompt[start:end], cancel, sparse=sparse, to_come=len(prompt) - end):
                 yield end
             elif self._recurrent:  # its state is half updated
                 self._restore(start)
 
-    def decode(self, tokens: Sequence[int], cancel: Cancel | None = None, *, all_logits: bool = False) -> bool:
-        """One batch of a prompt, with dense attention. False if it was cancelled."""
-        done = self._decode(tokens, cancel, all_logits)
+    def sparse_positions(self, n_prompt: int) -> range:
+        """Those that are read sparsely on the way from `tokens` to a prompt of this length."""
+        return self._stepper.sparse_positions(len(self.tokens), n_prompt) if self._stepper else range(0)
+
+    def decode(
+        self,
+        tokens: Sequence[int],
+        cancel: Cancel | None = None,
+        *,
+        all_logits: bool = False,
+        sparse: range = range(0),
+        to_come: int = 0,
+    ) -> bool:
+        """One batch of a prompt, after which `to_come` tokens remain. False if it was cancelled.
+
+        Attention is dense, except at the positions in `sparse`.
+        """
+        start = len(self.tokens)
+        sparse = range(max(sparse.start, start), min(sparse.stop, start + len(tokens)))
+        if sparse:
+            native.set_sparse_reading(self.ctx, sparse.start, sparse.stop)
+        done = self._decode(tokens, cancel, len(tokens) if all_logits else int(to_come < _POOLED))
+        if done and sparse and self.first_sparse is None:
+            self.first_sparse = sparse.start
         if self._stepper:
             self._stepper.restart()
         return done
@@ -112,7 +136,7 @@ class Context:
         Returns a kind for each that it took: those up to the first slow step, or none if it was cancelled.
         """
         n = self._stepper.plan(self.tokens, tokens) if self._stepper else len(tokens)
-        if not self._decode(tokens[:n], None if self._recurrent else cancel, all_logits=True):
+        if not self._decode(tokens[:n], None if self._recurrent else cancel, n_logits=n):
             return []
         return self._stepper.record() if self._stepper else [Kind.DENSE] * n
 
@@ -121,8 +145,10 @@ class Context:
         n_vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.ctx, index), (n_vocab,))
 
-    def reach(self, n: int) -> int:
-        """The most tokens, up to `n`, that a rewind can keep."""
+    def reach(self, n: int, *, dense: bool = False) -> int:
+        """The most tokens, up to `n`, that a rewind can keep. With `dense`, none that was read sparsely."""
+        if dense and self.first_sparse is not None:
+            n = min(n, self.first_sparse)
         return n if self._can_cut(n) else self.checkpoints.last_within(n)
 
     def rewind(self, n: int) -> None:
@@ -141,17 +167,17 @@ class Context:
             self.clear()
             return False
         if edited or len(history) != len(self.tokens):
-            self._hold(history.tolist(), Checkpoints())
+            self._hold(history.tolist(), Checkpoints(), self.first_sparse)
         return True
 
     def clear(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, False)
-        self._hold([], Checkpoints())
+        self._hold([], Checkpoints(), None)
 
     def fill(self, tokens: list[int]) -> bool:
         """For benchmarks: random rows in place of those of `tokens`. False if the model's cache cannot take them."""
         self.clear()
-        return bool(native.fill_cache(self.ctx, len(tokens))) and self._adopt(tokens, Checkpoints())
+        return bool(native.fill_cache(self.ctx, len(tokens))) and self._adopt(tokens, Checkpoints(), None)
 
     def file_size(self) -> int:
         return int(llama_cpp.llama_state_seq_get_size(self.ctx, 0))
@@ -161,12 +187,12 @@ class Context:
         no_tokens = (llama_cpp.llama_token * 1)()
         return int(llama_cpp.llama_state_seq_save_file(self.ctx, os.fsencode(path), 0, no_tokens, 0))
 
-    def load(self, path: Path, tokens: list[int], checkpoints: Checkpoints) -> int:
+    def load(self, path: Path, tokens: list[int], checkpoints: Checkpoints, first_sparse: int | None = None) -> int:
         """From a file that starts with what `save` wrote of `tokens`. Returns the bytes read, or 0 and is empty."""
         self.clear()
         no_tokens, count = (llama_cpp.llama_token * 1)(), ctypes.c_size_t()
         n_bytes = llama_cpp.llama_state_seq_load_file(self.ctx, os.fsencode(path), 0, no_tokens, 0, ctypes.byref(count))
-        return int(n_bytes) if self._adopt(tokens if n_bytes else [], checkpoints) else 0
+        return int(n_bytes) if self._adopt(tokens if n_bytes else [], checkpoints, first_sparse) else 0
 
     def to_bytes(self) -> bytes:
         """The whole context, as in a `LlamaState`. Empty if that fails."""
@@ -175,17 +201,17 @@ class Context:
         done = llama_cpp.llama_state_get_data(self.ctx, (ctypes.c_uint8 * size).from_buffer(data.getbuffer()), size)
         return data.getvalue() if done else b""
 
-    def from_bytes(self, data: bytes, size: int, tokens: list[int]) -> bool:
+    def from_bytes(self, data: bytes, size: int, tokens: list[int], first_sparse: int | None = None) -> bool:
         """The cache in `data` may go on beyond `tokens`. If it does not load, the context is empty."""
         pointer = ctypes.cast(ctypes.c_char_p(data), ctypes.POINTER(ctypes.c_uint8))
         if llama_cpp.llama_state_set_data(self.ctx, pointer, size) != size or self._n_cached() < len(tokens):
             self.clear()
             return False
-        self._hold(tokens, Checkpoints())
+        self._hold(tokens, Checkpoints(), first_sparse)
         return True
 
     def copy_from(self, other: Context) -> None:
-        self._set(get_state(other.ctx), list(other.tokens), other.checkpoints.copy())
+        self._set(get_state(other.ctx), list(other.tokens), other.checkpoints.copy(), other.first_sparse)
 
     def resize(self, params: Any) -> None:
         """Moves to another cache, which is empty if its types differ. A GPU never holds both."""
@@ -197,7 +223,7 @@ class Context:
         self._allocate(params)
         if config:
             self.configure(config)
-        self._set(state, self.tokens, self.checkpoints)
+        self._set(state, self.tokens, self.checkpoints, self.first_sparse)
 
     def close(self) -> None:
         ctx, self.ctx = self.ctx, 0
@@ -222,7 +248,7 @@ class Context:
         self._types = params.type_k, params.type_v
         self._memory = llama_cpp.llama_get_memory(self.ctx)
 
-    def _decode(self, tokens: Sequence[int], cancel: Cancel | None, all_logits: bool) -> bool:
+    def _decode(self, tokens: Sequence[int], cancel: Cancel | None, n_logits: int) -> bool:
         if cancel is not self._watched:
             native.set_cancel_flag(self.ctx, cancel)
             self._watched = cancel
@@ -230,7 +256,7 @@ class Context:
         ids = (llama_cpp.llama_token * n)(*tokens)
         batch = llama_cpp.llama_batch_get_one(ids, n)
         batch.pos = (llama_cpp.llama_pos * n)(*range(start, start + n))
-        batch.logits = (ctypes.c_int8 * n)(*[all_logits] * (n - 1), True)
+        batch.logits = (ctypes.c_int8 * n)(*[False] * (n - n_logits), *[True] * n_logits)
         with backend.logged(quiet=self._quiet) as errors:
             began = time.perf_counter()
             status = llama_cpp.llama_decode(self.ctx, batch)
@@ -238,7 +264,7 @@ class Context:
         if status == 0:
             self.tokens.extend(ids)
             return True
-        self._hold(self.tokens, self.checkpoints)
+        self._hold(self.tokens, self.checkpoints, self.first_sparse)
         if status == _ABORTED and cancel is not None:
             return False
         cause = backend.cause(errors)
@@ -247,22 +273,23 @@ class Context:
     def _n_cached(self) -> int:
         return int(llama_cpp.llama_memory_seq_pos_max(self._memory, 0)) + 1
 
-    def _hold(self, tokens: list[int], checkpoints: Checkpoints) -> None:
+    def _hold(self, tokens: list[int], checkpoints: Checkpoints, first_sparse: int | None) -> None:
         self.tokens, self.checkpoints = tokens, checkpoints
+        self.first_sparse = first_sparse if first_sparse is not None and first_sparse < len(tokens) else None
         if self._stepper:
             self._stepper.restart()
 
-    def _adopt(self, tokens: list[int], checkpoints: Checkpoints) -> bool:
+    def _adopt(self, tokens: list[int], checkpoints: Checkpoints, first_sparse: int | None) -> bool:
         """Takes note of what the cache now holds. If that is not `tokens`, empties it."""
         if tokens and self._n_cached() == len(tokens):
-            self._hold(tokens, checkpoints)
+            self._hold(tokens, checkpoints, first_sparse)
         else:
             self.clear()
         return bool(self.tokens)
 
-    def _set(self, state: np.ndarray, tokens: list[int], checkpoints: Checkpoints) -> None:
+    def _set(self, state: np.ndarray, tokens: list[int], checkpoints: Checkpoints, first_sparse: int | None) -> None:
         self.clear()
-        self._adopt(tokens if set_state(self.ctx, state) else [], checkpoints)
+        self._adopt(tokens if set_state(self.ctx, state) else [], checkpoints, first_sparse)
 
     def _can_cut(self, n: int) -> bool:
         """Whether the rows that token `n` will attend to are all still there."""
@@ -280,4 +307,4 @@ class Context:
     def _cut(self, n: int) -> None:
         llama_cpp.llama_memory_seq_rm(self._memory, 0, n, -1)
         self.checkpoints.drop_after(n)
-        self._adopt(self.tokens[:n], self.checkpoints)
+        self._adopt(self.tokens[:n], self.checkpoints, self.first_sparse)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from sfi_gguf.engine import native
 from sfi_gguf.engine.stats import SfiStats
-from sfi_gguf.policy import Kind, Schedule, SfiConfig, Vocabulary
+from sfi_gguf.policy import Kind, Schedule, SfiConfig, Vocabulary, reading
 
 
 class Stepper:
@@ -26,9 +26,13 @@ class Stepper:
     def restart(self) -> None:
         """The history or the configuration changed other than by a step."""
         self._schedule = None
-        self._config_in_use = replace(self.config, scout=0) if "cuda" in self._kernel else self.config
+        on_gpu = "cuda" in self._kernel
+        self._config_in_use = replace(self.config, scout=0, sparse_reading=False) if on_gpu else self.config
         native.set_plans(self._ctx, None, 0)  # a decode may have failed before it took them
         native.get_status(self._ctx, self.status)
+
+    def sparse_positions(self, start: int, end: int) -> range:
+        return reading.sparse_positions(self._config_in_use, start, end)
 
     def plan(self, history: list[int], tokens: Sequence[int]) -> int:
         """Plans a step for the first of `tokens`, and returns for how many.

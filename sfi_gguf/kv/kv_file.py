@@ -20,7 +20,7 @@ from sfi_gguf.engine.checkpoints import Checkpoints
 from sfi_gguf.engine.context import Cancel, Context
 from sfi_gguf.models.names import parts_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEEP_FREE = 2 << 30  # bytes of the disk that a cache never takes
 
 _MAGIC = b"SFI-KV\r\n"
@@ -41,6 +41,7 @@ class KvFile:
     state_bytes: int
     checkpoints: list[tuple[int, int]]  # tokens and bytes
     pins: dict[str, int]
+    first_sparse: int | None = None  # as `Context.first_sparse`
 
     def is_current(self) -> bool:
         """Whether `path` is still this file."""
@@ -50,8 +51,10 @@ class KvFile:
             return False
         return os.path.samestat(self.stat, now) and self.stat.st_size == now.st_size
 
-    def reach(self, n: int) -> int:
+    def reach(self, n: int, *, dense: bool = False) -> int:
         """As `Context.reach`, once loaded."""
+        if dense and self.first_sparse is not None:
+            n = min(n, self.first_sparse)
         if not self.checkpoints or n == len(self.tokens):
             return n
         return max((at for at, _ in self.checkpoints if at <= n), default=0)
@@ -91,6 +94,7 @@ def write(path: Path, context: Context, *, key: str, model: str, n_prompt: int) 
             "tokens": context.tokens,
             "n_prompt": n_prompt,
             "pins": context.checkpoints.pins,
+            "first_sparse": context.first_sparse,
             "state_bytes": n_bytes,
             "checkpoints": [(n_tokens, len(state)) for n_tokens, state in states.items()],
         }
@@ -117,8 +121,9 @@ def peek(path: Path) -> KvFile | None:
                 return None
             file.seek(-_FOOTER.size - n_index, os.SEEK_END)
             index = json.loads(file.read(n_index))
-            if index["format_version"] != FORMAT_VERSION:
+            if index["format_version"] not in (1, FORMAT_VERSION):
                 return None
+            first_sparse = index["first_sparse"] if index["format_version"] > 1 else None
             return KvFile(
                 path=path,
                 stat=os.fstat(file.fileno()),
@@ -129,6 +134,7 @@ def peek(path: Path) -> KvFile | None:
                 state_bytes=int(index["state_bytes"]),
                 checkpoints=[(int(n_tokens), int(size)) for n_tokens, size in index["checkpoints"]],
                 pins={name: int(n_tokens) for name, n_tokens in dict(index["pins"]).items()},
+                first_sparse=None if first_sparse is None else max(int(first_sparse), 0),
             )
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
@@ -145,7 +151,7 @@ def load(found: KvFile, context: Context, cancel: Cancel) -> bool:
             states = {n_tokens: np.frombuffer(file.read(size), np.uint8) for n_tokens, size in found.checkpoints}
     except (OSError, ValueError):
         return False
-    n_bytes = context.load(found.path, list(found.tokens), Checkpoints(states, found.pins))
+    n_bytes = context.load(found.path, list(found.tokens), Checkpoints(states, found.pins), found.first_sparse)
     # llama.cpp opened the path for itself, and another process may have replaced the file since `peek`.
     if n_bytes != found.state_bytes or not found.is_current():
         context.clear()

@@ -22,24 +22,32 @@ class Pool:
         self.capacity = capacity
 
     def take(
-        self, prompt: list[int], pieces: Pieces | None, conversation: object | None, saved: Path | None, cancel: Cancel
+        self,
+        prompt: list[int],
+        pieces: Pieces | None,
+        conversation: object | None,
+        saved: Path | None,
+        cancel: Cancel,
+        *,
+        dense: bool = False,
     ) -> tuple[Slot, list[int]]:
         """A context that holds as much as possible of the prompt but its last token, and the prompt in its tokens.
 
         With `pieces`, the same text in other tokens counts as held. `saved` is the conversation's KV file.
+        With `dense`, no row that was read sparsely counts.
         """
-        slot = self._choose(prompt, pieces, conversation)
+        slot = self._choose(prompt, pieces, conversation, dense)
         self.slots.touch(slot)
         self.slots.reserve(slot, len(prompt) + 1)
-        self._load_better_file(slot, prompt, pieces, saved, cancel)
-        prompt = self._rewind_to(slot, prompt, pieces)
+        self._load_better_file(slot, prompt, pieces, saved, cancel, dense)
+        prompt = self._rewind_to(slot, prompt, pieces, dense)
         self.slots.reserve(slot, len(prompt) + 1)
         return slot, prompt
 
-    def _choose(self, prompt: list[int], pieces: Pieces | None, conversation: object | None) -> Slot:
+    def _choose(self, prompt: list[int], pieces: Pieces | None, conversation: object | None, dense: bool) -> Slot:
         """The prompt's own context, unless another holds much more of it. Failing both, a new one."""
         same = {slot: match(slot.context.tokens, prompt, pieces).n_cached for slot in self.slots.all}
-        kept = {s: s.context.reach(n) if len(prompt) < self._limit(s) else 0 for s, n in same.items()}
+        kept = {s: s.context.reach(n, dense=dense) if len(prompt) < self._limit(s) else 0 for s, n in same.items()}
         if conversation is None:
             # A prompt that repeats nearly all of a context's last one is its next turn.
             turns = [
@@ -73,23 +81,23 @@ class Pool:
         return loses_little or (shape.size > SHORT and not self.capacity.fits([source.shape, shape]))
 
     def _load_better_file(
-        self, slot: Slot, prompt: list[int], pieces: Pieces | None, saved: Path | None, cancel: Cancel
+        self, slot: Slot, prompt: list[int], pieces: Pieces | None, saved: Path | None, cancel: Cancel, dense: bool
     ) -> None:
         most = self._limit(slot)
         if len(prompt) <= SHORT:  # it must not become a long context for the sake of a file
             most = min(most, 2 * len(prompt) + SHORT // 2)
-        for file in self.store.better_than(slot, prompt, pieces, saved):
+        for file in self.store.better_than(slot, prompt, pieces, saved, dense=dense):
             fits = len(file.tokens) <= most and self.slots.reserve(slot, len(file.tokens))
             if fits and self.store.load(file, slot.context, cancel):
                 return
 
-    def _rewind_to(self, slot: Slot, prompt: list[int], pieces: Pieces | None) -> list[int]:
+    def _rewind_to(self, slot: Slot, prompt: list[int], pieces: Pieces | None, dense: bool) -> list[int]:
         cached = slot.context.tokens
         same = match(cached, prompt, pieces)
         if len(prompt) + same.n_cached - same.n_prompt >= self._limit(slot):  # the cache's spelling is too long
             same = match(cached, prompt, None)
         prompt = cached[: same.n_cached] + prompt[same.n_prompt :]
-        slot.context.rewind(min(same.n_cached, len(prompt) - 1))
+        slot.context.rewind(slot.context.reach(min(same.n_cached, len(prompt) - 1), dense=dense))
         slot.n_prompt = len(prompt)
         return prompt
 

@@ -80,20 +80,22 @@ class PromptCache:
             return
         tokens = context.tokens
         shared = [(common_length(found.tokens, tokens), found) for found in self.files(key)]
-        if n_prompt - max((found.reach(n) for n, found in shared), default=0) < max(MIN_TOKENS // 2, n_prompt // 8):
+        # A dense reading serves every kind of attention, so it takes the place of a sparse one.
+        n_stored = max((found.reach(n, dense=context.first_sparse is None) for n, found in shared), default=0)
+        if n_prompt - n_stored < max(MIN_TOKENS // 2, n_prompt // 8):
             return
-        name = hashlib.sha256(f"{key}{tokens}".encode()).hexdigest()[:32]
+        path = self._folder / (hashlib.sha256(f"{key}{tokens}".encode()).hexdigest()[:32] + _SUFFIX)
         outgrown = {found.path for n, found in shared if n >= found.n_prompt - _QUESTION}
         try:
             self._make_room(kv_file.size_of(context), outgrown)
-            kv_file.write(self._folder / f"{name}{_SUFFIX}", context, key=key, model=model, n_prompt=n_prompt)
+            kv_file.write(path, context, key=key, model=model, n_prompt=n_prompt)
         except OSError as error:
             level = logging.INFO if self._warned else logging.WARNING
             _log.log(level, "this prompt is not cached in %s: %s", self._folder, error.strerror)
             self._warned = True
         else:
-            for path in outgrown:
-                self.remove(path)
+            for old in outgrown - {path}:
+                self.remove(old)
 
     def _make_room(self, n_bytes: int, outgrown: set[Path]) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -36,7 +36,7 @@ class Slots:
     def __init__(self, weights: Weights, config: ContextConfig, capacity: Capacity) -> None:
         self.all: list[Slot] = []  # the least recently used first
         self._weights = weights
-        self._config = config
+        self.config = config
         self._capacity = capacity
         self._warn_once: Callable[[str], None] = functools.cache(_log.warning)
 
@@ -83,7 +83,7 @@ class Slots:
 
     def probe(self) -> SfiStats:
         """The statistics of a context that has done nothing."""
-        with closing(Context.open(self._weights, self._config, 256, self._capacity.types_for(0))) as context:
+        with closing(Context.open(self._weights, self.config, 256, self._capacity.types_for(0))) as context:
             return context.stats
 
     def drop(self, slot: Slot | None) -> None:
@@ -102,15 +102,15 @@ class Slots:
         return types
 
     def _open(self, shape: Shape, conversation: object | None) -> Slot:
-        slot = Slot(Context.open(self._weights, self._config, *shape), shape, conversation)
+        slot = Slot(Context.open(self._weights, self.config, *shape), shape, conversation)
         self.all.append(slot)
-        if self._config.sfi and slot.context.off_reason:
+        if self.config.sfi and slot.context.off_reason:
             self._warn_once(f"SFI is off: {slot.context.off_reason}")
         return slot
 
     def _resize(self, slot: Slot, shape: Shape) -> None:
         try:
-            slot.context.resize(self._config.params(*shape))
+            slot.context.resize(self.config.params(*shape))
         except BaseException:
             self.drop(slot)
             raise

@@ -26,12 +26,12 @@ class KvStore:
     cache: PromptCache | None
 
     def better_than(
-        self, slot: Slot, prompt: list[int], pieces: Pieces | None, saved: Path | None
+        self, slot: Slot, prompt: list[int], pieces: Pieces | None, saved: Path | None, *, dense: bool = False
     ) -> list[kv_file.KvFile]:
-        """The files that hold more of the prompt than the context does, the best first."""
+        """The files that hold more of the prompt than the context does, the best first. `dense` is as in `reach`."""
         if not (saved or self.cache):
             return []
-        held = slot.context.reach(match(slot.context.tokens, prompt, pieces).n_cached)
+        held = slot.context.reach(match(slot.context.tokens, prompt, pieces).n_cached, dense=dense)
         if held and len(prompt) - held < WORTH_COPYING:
             return []
         files = self.cache.files(self._key(slot)) if self.cache else []
@@ -40,7 +40,7 @@ class KvStore:
 
         def gain(found: kv_file.KvFile) -> int:
             same = match(found.tokens, prompt, pieces)
-            n = found.reach(same.n_cached - (same.n_prompt == len(prompt))) - held
+            n = found.reach(same.n_cached - (same.n_prompt == len(prompt)), dense=dense) - held
             # Loading a token costs far less than reading it, but a whole file is loaded for any part of it.
             return n if n >= max(WORTH_COPYING if held else 1, len(found.tokens) // 16) else 0
 

@@ -50,7 +50,8 @@ class SfiConfig:
         queries: How many a later selection aims to hear for each KV head. Where fewer query heads share one, it
             also pools queries from the reply's last fast steps. 1 turns that off.
         refine: Run the published prior, fusion, Soft-NMS and head exclusivity.
-        sparse: False makes every step dense.
+        sparse: False makes every step dense, and every reading.
+        sparse_reading: Read the middle of a long prompt sparsely. False reads all of it densely.
     """
 
     sink: int = 4
@@ -66,6 +67,7 @@ class SfiConfig:
     queries: int = 4
     refine: bool = False
     sparse: bool = True
+    sparse_reading: bool = True
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -74,7 +76,7 @@ class SfiConfig:
                 raise TypeError(f"{name} must be an int, not {value!r}")
             if not low <= value <= high:
                 raise ValueError(f"{name} must be from {low} to {high}, not {value}")
-        for name in ("refine", "sparse"):
+        for name in ("refine", "sparse", "sparse_reading"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         self._fill_defaults()
@@ -95,12 +97,21 @@ class SfiConfig:
 
     def __setstate__(self, state: dict[str, int]) -> None:
         """A field that a pickle lacks is of a part that its configuration did not have."""
-        self.__dict__.update({"queries": 1, "scout": 0, **state})
+        self.__dict__.update({"queries": 1, "scout": 0, "sparse_reading": False, **state})
 
     @classmethod
     def paper(cls) -> SfiConfig:
         """The published method, with the authors' LongBench constants."""
-        return cls(min_selected=2016, max_selected=2016, echo=0, scout=0, look_ahead=0, queries=1, refine=True)
+        return cls(
+            min_selected=2016,
+            max_selected=2016,
+            echo=0,
+            scout=0,
+            look_ahead=0,
+            queries=1,
+            refine=True,
+            sparse_reading=False,
+        )
 
     @classmethod
     def fast(cls) -> SfiConfig:
@@ -111,6 +122,11 @@ class SfiConfig:
     def dense(cls) -> SfiConfig:
         """Exact attention over every row, on our kernel."""
         return cls(sparse=False)
+
+    @property
+    def reads_sparsely(self) -> bool:
+        """Whether both `sparse` and `sparse_reading` are on."""
+        return self.sparse and self.sparse_reading
 
     def selected(self, n_rows: int) -> int:
         """How many rows each KV head selects in a context of `n_rows`."""

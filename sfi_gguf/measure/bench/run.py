@@ -56,7 +56,7 @@ class Benchmark:
 
 
 def engines(kv_types: tuple[str, ...], policies: tuple[str, ...] = ()) -> list[Engine]:
-    """Ours come first: where a prompt is really read, the engines with the same V layout share that reading."""
+    """Ours come first: where a prompt is really read, stock with flash attention takes over our dense reading."""
     configs = {"sfi": SfiConfig(), **{name: AT_ANY_DEPTH[name] for name in policies}, "dense": SfiConfig.dense()}
     ours = [
         Engine(name if kv == "f16" else f"{name}, {kv} KV", config, kv_type=kv)
@@ -83,7 +83,7 @@ def run(
             for engine in players:
                 progress(f"{depth:,} tokens: {engine.name}", next(turns_done) / n_turns)
                 if turn == 0 or not _is_hopeless(engine, results):
-                    state_file = scratch / f"{depth}-{engine.kv_type}-{engine.flash_attn}.kv"
+                    state_file = scratch / f"{depth}-{engine.reading}.kv"
                     job = Job(
                         model=model,
                         engine=engine,

@@ -35,6 +35,11 @@ class Engine:
     def is_sparse(self) -> bool:
         return self.sfi is not None and self.sfi.sparse
 
+    @property
+    def reading(self) -> str:
+        """The same for engines whose caches hold the same after a prompt."""
+        return f"{self.kv_type}-{self.flash_attn}-{self.sfi is not None and self.sfi.reads_sparsely}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:

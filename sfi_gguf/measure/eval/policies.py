@@ -15,16 +15,22 @@ class Policy:
     config: SfiConfig
     kv_type: str = "f16"
 
+    @property
+    def cache(self) -> tuple[str, bool]:
+        """Policies share a context, and its reading of a document, where this is the same."""
+        return self.kv_type, self.config.reads_sparsely
+
 
 DENSE = Policy("dense", SfiConfig.dense())
 AT_ANY_DEPTH = {
     "paper": SfiConfig.paper(),
     "default": SfiConfig(),
     "fast": SfiConfig.fast(),
-    "no-scout": SfiConfig(scout=0),
+    "no-sparse-reading": SfiConfig(sparse_reading=False),
+    "no-scout": SfiConfig(scout=0, sparse_reading=False),
     "no-echo": replace(SfiConfig(), echo=0),
     "no-look-ahead": replace(SfiConfig(), look_ahead=0),
-    "no-prompt-pool": SfiConfig(scout=0, pool=0),
+    "no-prompt-pool": SfiConfig(scout=0, pool=0, sparse_reading=False),
     "no-reply-pool": replace(SfiConfig(), queries=1),
 }
 

@@ -1,4 +1,4 @@
-"""Drives one context for an evaluation: reads prompts densely, reusing the cache, and takes steps under a policy."""
+"""Drives one context for an evaluation: reads prompts, reusing the cache, and takes steps under a policy."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ _POOLED = 16  # a reply's first selection may hear this many of the prompt's las
 
 
 class Probe:
-    """Logits that it returns are views, good until its next call. `store` keeps dense readings between runs."""
+    """Logits that it returns are views, good until its next call. `store` keeps readings between runs."""
 
     def __init__(self, slot: Slot, on_tokens: Callable[[int], object], store: KvStore | None = None) -> None:
         self.context = slot.context
         self._slot = slot
         self._store = store
         self._on_tokens = on_tokens
-        self._n_dense = 0  # the start of the cache that dense attention wrote
-        self._heard = 0  # where the last dense reading ended
+        self._n_dense = 0  # the start of the cache that no slow or fast step wrote
+        self._heard = 0  # where the last reading ended
         self._turn: tuple[list[int], SfiConfig] | None = None  # a prompt and reply in the cache, and what wrote them
 
     def begin(self, prompt: list[int], config: SfiConfig) -> None:

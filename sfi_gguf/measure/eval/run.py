@@ -57,12 +57,12 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     Ctrl-C ends the run, and the report then has what was finished.
     """
     chosen = [policy for name in evaluation.policies for policy in policies.named(name, evaluation.depth)]
-    kv_types = dict.fromkeys([policies.DENSE.kv_type, *(policy.kv_type for policy in chosen)])
+    caches = dict.fromkeys(policy.cache for policy in [policies.DENSE, *chosen])
     n_ctx = _context_length(model, evaluation)
     most = max(policy.config.selected(n_ctx) for policy in chosen)
     roomy = SfiConfig(min_selected=most, max_selected=most, scout=1)  # any scout makes room for codes
     config = ContextConfig(sfi=roomy, n_threads=evaluation.threads, n_outputs=SCORED_BATCH)
-    check_memory(model, config, n_ctx, kv_types)
+    check_memory(model, config, n_ctx, [kv_type for kv_type, _ in caches])
 
     card = Scorecard()
     label, done, limit, total = "", 0, 0, 0
@@ -73,11 +73,12 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
         progress(label, done / total)
 
     with backend.logged(), closing(Weights(model)) as weights, ExitStack() as stack:
-        store, probes = _store(model, config, n_ctx, evaluation.cache), {}
-        for name in kv_types:
+        probes = {}
+        for name, is_sparse in caches:
             context = stack.enter_context(closing(open_context(weights, config, n_ctx, name)))
-            probes[name] = Probe(Slot(context, Shape(n_ctx, KvTypes(name, name)), None), count, store)
-        work = _plan(Trials(weights, probes, chosen, card), prose, evaluation, len(chosen))
+            store = _store(model, config, n_ctx, evaluation.cache, is_sparse)
+            probes[name, is_sparse] = Probe(Slot(context, Shape(n_ctx, KvTypes(name, name)), None), count, store)
+        work = _plan(Trials(weights, probes, chosen, card), prose, evaluation, len(chosen), len(caches))
         total, complete = sum(item.tokens for item in work), False
         try:
             for item in work:
@@ -99,9 +100,12 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     }
 
 
-def _store(model: Path, config: ContextConfig, n_ctx: int, folder: Path | None) -> KvStore | None:
-    smallest = smallest_size(check_model(model), n_ctx)
-    return KvStore(str(model), fingerprint(model), smallest, config.rope, PromptCache(folder)) if folder else None
+def _store(model: Path, config: ContextConfig, n_ctx: int, folder: Path | None, is_sparse: bool) -> KvStore | None:
+    """Sparse readings are kept apart: a chat would take a dense one in their place, and that would flatter them."""
+    if not folder:
+        return None
+    name = fingerprint(model) + (" sparse" if is_sparse else "")
+    return KvStore(str(model), name, smallest_size(check_model(model), n_ctx), config.rope, PromptCache(folder))
 
 
 def _context_length(model: Path, evaluation: Evaluation) -> int:
@@ -123,7 +127,7 @@ class _Work:
     run: Callable[[], None]
 
 
-def _plan(trials: Trials, prose: str, evaluation: Evaluation, n_policies: int) -> list[_Work]:
+def _plan(trials: Trials, prose: str, evaluation: Evaluation, n_policies: int, n_readings: int) -> list[_Work]:
     """Makes every document first, so that a text that is too short is refused before the long part."""
 
     def ask(document: tasks.Document, cases: list[tasks.Case]) -> None:
@@ -142,7 +146,7 @@ def _plan(trials: Trials, prose: str, evaluation: Evaluation, n_policies: int) -
         makers += [partial(tasks.code_document)] if wanted & _CODE_TASKS else []
         for make in makers:
             document = make(count=count, depth=evaluation.depth, seed=seed, cases_per_task=evaluation.cases)
-            to_read = evaluation.depth
+            to_read = n_readings * evaluation.depth
             if document.continuation_task in wanted:
                 cost = to_read + (n_policies + 1) * evaluation.tokens
                 work.append(

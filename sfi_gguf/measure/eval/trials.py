@@ -38,9 +38,11 @@ def _compare(reference: list[Any], steps: Iterator[tuple[Logits, bool]]) -> tupl
 
 
 class Trials:
-    """`probes` has a context for each KV type. Dense attention over f16 is the reference."""
+    """`probes` has a context for each `Policy.cache`. Dense attention over f16 is the reference."""
 
-    def __init__(self, weights: Weights, probes: dict[str, Probe], policies: list[Policy], card: Scorecard) -> None:
+    def __init__(
+        self, weights: Weights, probes: dict[tuple[str, bool], Probe], policies: list[Policy], card: Scorecard
+    ) -> None:
         self._probes = probes
         self._policies = policies
         self._card = card
@@ -159,7 +161,7 @@ class Trials:
         turn: tuple[list[int], list[int]] | None = None,
     ) -> Iterator[tuple[Logits, bool]]:
         """The logits after each token, and whether its step was fast. `turn` is a reply and the next question."""
-        probe = self._probes[policy.kv_type]
+        probe = self._probes[policy.cache]
         if not policy.config.sparse:
             reply, question = turn or ([], [])
             probe.begin(prompt + reply, policy.config)
@@ -181,7 +183,7 @@ class Trials:
         self, policy: Policy, prompt: list[int], given: list[int], n_tokens: int, seed: int
     ) -> tuple[list[int], dict[int, Any]]:
         """The reply, continued from `given`, and by position the logits that some of its tokens were drawn from."""
-        probe = self._probes[policy.kv_type]
+        probe = self._probes[policy.cache]
         history = prompt + given
         probe.begin(history[:-1], policy.config)
         before = probe.context.stats

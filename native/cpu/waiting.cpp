@@ -1,0 +1,71 @@
+// On idle cores most waits are far shorter than a wake-up, so spinning is best. Beside a busy process, the thread that
+// is waited for often needs the very core that spins. Yielding is no cure: it gives a whole time slice to that process.
+#include "waiting.h"
+
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+
+namespace sfi::cpu {
+
+namespace {
+
+constexpr std::chrono::microseconds kLongestSpin(100);
+
+// After this many sleeps in a row a thread stops spinning, except for one try in kRetryEvery.
+constexpr unsigned kPatience = 2, kRetryEvery = 128;
+
+// For all barriers, since a thread that is woken for another only goes back to sleep.
+struct Sleepers {
+    std::mutex              mutex;
+    std::condition_variable woken;
+    std::atomic<int>        count{0};
+};
+
+// Never destroyed: a thread may still be waiting when the process exits.
+Sleepers & sleepers() {
+    static Sleepers * const all = new Sleepers;
+    return *all;
+}
+
+template <class F> bool spin_until(F is_over, void (*relax)()) {
+    const auto end = std::chrono::steady_clock::now() + kLongestSpin;
+    do {
+        for (int i = 0; i < 64; ++i) {
+            if (is_over()) {
+                return true;
+            }
+            relax();
+        }
+    } while (std::chrono::steady_clock::now() < end);
+    return false;
+}
+
+} // namespace
+
+void wait_while(const std::atomic<int> & word, int value, void (*relax)()) {
+    thread_local unsigned n_sleeps = 0;
+
+    const auto is_over = [&] { return word.load() != value; };
+    if ((n_sleeps < kPatience || n_sleeps % kRetryEvery == 0) && spin_until(is_over, relax)) {
+        n_sleeps = 0;
+        return;
+    }
+    ++n_sleeps;
+
+    Sleepers &       all = sleepers();
+    std::unique_lock lock(all.mutex);
+    ++all.count;
+    all.woken.wait(lock, is_over);
+    --all.count;
+}
+
+void wake_waiters() {
+    if (Sleepers & all = sleepers(); all.count.load() > 0) {
+        // Whoever counted itself has seen the change, or is asleep by the time that the mutex is free.
+        { const std::lock_guard lock(all.mutex); }
+        all.woken.notify_all();
+    }
+}
+
+} // namespace sfi::cpu
