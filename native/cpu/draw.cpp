@@ -1,7 +1,6 @@
 #include "draw.h"
 
 #include <cmath>
-#include <cstdlib>
 
 namespace sfi::cpu {
 
@@ -9,17 +8,15 @@ using namespace simd;
 
 namespace {
 
-float knob(const char * name, float x) { return getenv(name) ? float(atof(getenv(name))) : x; }
-
-// A query needs a probe of its own if the variance of its logits about an earlier probe's, times the root of its need,
-// is above this.
-const float kReach = knob("REACH", 1.2f);
+// A query needs a probe of its own if its logits may differ from an earlier probe's by more than the root of this, at a
+// key that lies straight along their difference. The less attention it pays to far rows, the more it may differ.
+constexpr float kReach = 96.0f;
 
 // A row is certain to be read if it holds this share of a probe's attention, over the root of the probe's followers.
-const float kCertainShare = knob("SHARE", 1.0f / 400);
+constexpr float kCertainShare = 1.0f / 128;
 
 // The most that a drawn row counts for. Without a limit, one wrong guess could take over a softmax.
-const float kMaxLogWeight = std::log(knob("CAP", 64));
+constexpr float kMaxLogWeight = 4.1588831f; // of 64
 
 // Keys are rounded to 6 bits, over 5 standard deviations each way.
 constexpr float kKeyTop = 63.0f, kKeyMiddle = 32.0f, kStepsPerSpread = 6.4f;
@@ -168,7 +165,7 @@ void Draw::choose_probes(const Params & p, const Landscape & land, const Partial
         for (int d = 0; d < s_.d_k; d += kLanes) {
             store(point + d, mul(mul(load(p.query(token, head) + d), load(spread + d)), splat(s_.scale)));
         }
-        const float reach = kReach / std::sqrt(0.5f * (need[token] + mean_need));
+        const float reach = kReach / float(s_.d_k) / std::sqrt(0.5f * (need[token] + mean_need));
 
         int i = n - 1;
         for (; i >= 0 && squared_distance(point, t.points + i * s_.d_k, s_.d_k) > reach; --i) {}
@@ -183,8 +180,7 @@ void Draw::choose_probes(const Params & p, const Landscape & land, const Partial
         const int   token    = leaders[i];
         const float by_share = log_mass[token] + std::log(kCertainShare / std::sqrt(float(followers[i])));
         // A query that looks everywhere has no row above that bar. This one then takes them all.
-        const float by_sample =
-            sampled_[token * s_.n_head + head].max - knob("FLAT", 0.5f) - 3.0f * std::log(need[token]);
+        const float by_sample = sampled_[token * s_.n_head + head].max - 1.0f - 3.0f * std::log(need[token]);
         add_probe(p, token, head, std::min(by_share, by_sample));
     }
 }

@@ -165,11 +165,14 @@ template <class Weights> class Run {
         const int n_groups =
             std::clamp(ceil_div(kJobsPerThread * team.nth, n_strips), ceil_div(n_panels_, kMaxPanels), n_panels_);
         queue_.run(team, n_groups * n_strips, [&](int job) {
-            multiply_strip(job % n_strips * kStrip, part_of(n_panels_, job / n_strips, n_groups), scratch_[team.ith]);
+            const int next = (job + team.nth) % n_strips; // this thread's, if all keep pace
+            multiply_strip(rows_of(job % n_strips), rows_of(next), part_of(n_panels_, job / n_strips, n_groups),
+                           scratch_[team.ith]);
         });
     }
 
   private:
+    Range rows_of(int strip) const { return {strip * kStrip, std::min((strip + 1) * kStrip, p_.n_rows)}; }
     Range columns_of(int span) const { return {span * kSpan, std::min((span + 1) * kSpan, p_.n_columns)}; }
 
     // The last token also pads the last panel.
@@ -181,10 +184,17 @@ template <class Weights> class Run {
         }
     }
 
-    void multiply_strip(int first_row, Range panels, Scratch & t) const {
-        const int    n_rows = std::min(kStrip, p_.n_rows - first_row);
-        const char * first  = p_.weights + first_row * Weights::bytes(p_.n_columns);
-        prefetch_bytes(first, n_rows * Weights::bytes(p_.n_columns));
+    void multiply_strip(Range rows, Range next_rows, Range panels, Scratch & t) const {
+        const size_t row_size = Weights::bytes(p_.n_columns);
+        const int    n_rows   = rows.size();
+        const char * first    = p_.weights + rows.begin * row_size;
+        prefetch_bytes(first, n_rows * row_size);
+
+        // The next strip comes in a few lines at a time, between the tiles.
+        const char * next     = p_.weights + next_rows.begin * row_size;
+        size_t       n_ahead  = 0;
+        const size_t n_next   = next_rows.size() * row_size;
+        const size_t per_tile = round_up<size_t>(n_next / (n_spans_ * panels.size() * (n_rows / kTileRows)) + 1, 64);
 
         std::memset(t.sums, 0, panels.size() * sizeof t.sums[0]);
         for (int span = 0; span < n_spans_; ++span) {
@@ -192,13 +202,18 @@ template <class Weights> class Run {
             for (int panel = panels.begin; panel < panels.end; ++panel) {
                 // Each token's results go to a line of their own, which is fetched while the last span is multiplied.
                 const int n_done = span < n_spans_ - 1 ? 0 : std::min(kPanel, p_.n_tokens - panel * kPanel);
-                float *   out    = p_.out + size_t(panel) * kPanel * p_.n_rows + first_row;
+                float *   out    = p_.out + size_t(panel) * kPanel * p_.n_rows + rows.begin;
                 for (int token = 0; token < n_done; ++token) {
-                    prefetch_bytes(out + size_t(token) * p_.n_rows, n_rows * sizeof(float));
+                    for (int row = 0; row < n_rows; row += int(64 / sizeof(float))) {
+                        prefetch_to_write(out + size_t(token) * p_.n_rows + row);
+                    }
                 }
 
                 float * sums = t.sums[panel - panels.begin];
                 for (int row = 0; row < n_rows; row += kTileRows) {
+                    for (const size_t end = std::min(n_ahead + per_tile, n_next); n_ahead < end; n_ahead += 64) {
+                        prefetch(next + n_ahead);
+                    }
                     t.strip.multiply(row, tokens_[span * n_panels_ + panel], columns_of(span).size(), sums);
                 }
                 for (int token = 0; token < n_done; ++token, out += p_.n_rows) {

@@ -56,6 +56,15 @@ template <class T> SFI_INLINE T in_register(T x) {
 
 SFI_INLINE Vec abs(Vec x) { return max(x, sub(zero(), x)); }
 
+// Also asks for the right to write the line, where the instruction set can.
+SFI_INLINE void prefetch_to_write(void * p) {
+#if defined(__GNUC__)
+    __builtin_prefetch(p, 1);
+#else
+    prefetch(p);
+#endif
+}
+
 // Below this, exp is exactly 0. Even its square is then a normal float, and denormals are slow.
 constexpr float kExpFloor = -40.0f;
 

@@ -12,11 +12,7 @@ N_SINK = 4
 N_RECENT = 21
 
 
-QUICK = "neon" if kernel_runner._ARM else "avx2"
-BUILDS = [name if name == QUICK else pytest.param(name, marks=pytest.mark.slow) for name in kernel_runner.BUILDS]
-
-
-@pytest.fixture(scope="module", params=BUILDS)
+@pytest.fixture(scope="module", params=kernel_runner.PARAMS)
 def command(request):
     return kernel_runner.build(request.param), kernel_runner.BUILDS[request.param].kernel
 

@@ -1,6 +1,7 @@
 """Builds tests/native/kernel/runner.cpp for an instruction set, and calls the op through it."""
 
 import ctypes
+import functools
 import os
 import platform
 import shutil
@@ -47,23 +48,31 @@ def _builds():
     if _ARM:
         foreign = Build("avx2", f"-O2 -static {_AVX2}", "x86_64-linux-gnu-g++", "qemu-x86_64")
         return {"plain": plain, "neon": Build("neon", "-O3"), "sanitized": Build("neon", _SANITIZE), "avx2": foreign}
-    if CPU.get("AVX512BW"):
-        avx512 = Build("avx512", "-O3 -march=native")
-    else:
-        emulate = "-Wno-psabi -DSFI_SIMD_HEADER='<emulated-avx512.h>'"
-        avx512 = Build("avx512", f"-O1 {_AVX2} {emulate}", needs="/usr/include/simde/x86/avx512.h")
+
+    def avx512(has, flags, emulated_flags):
+        if has:
+            return Build("avx512", f"-O3 {_AVX2} -mavx512f -mavx512bw {flags}")
+        emulate = f"-Wno-psabi -DSFI_SIMD_HEADER='<emulated-avx512.h>' {emulated_flags}"
+        return Build("avx512", f"-O1 {_AVX2} {emulate}", needs="/usr/include/simde/x86/avx512.h")
+
     return {
         "plain": plain,
         "avx2": Build("avx2", f"-O3 {_AVX2}"),
-        "avx512": avx512,
+        "avx512": avx512(CPU.get("AVX512BW"), "", ""),
+        "vnni": avx512(CPU.get("AVX512VNNI"), "-mavx512vnni", "-DSFI_EMULATE_VNNI"),
         "sanitized": Build("avx2", f"{_SANITIZE} {_AVX2}"),
         "neon": Build("neon", "-O2 -static", "aarch64-linux-gnu-g++", "qemu-aarch64"),
+        "dotprod": Build("neon", "-O2 -static -march=armv8.2-a+dotprod", "aarch64-linux-gnu-g++", "qemu-aarch64"),
     }
 
 
 BUILDS = _builds()
 if os.environ.get("SFI_GGUF_TEST_WINE"):  # by scripts/check_release.py
     BUILDS["wine"] = Build("avx2", f"-O3 -static {_AVX2}", "x86_64-w64-mingw32-g++-posix", "wine")
+QUICK = "neon" if _ARM else "avx2"
+PARAMS = [name if name == QUICK else pytest.param(name, marks=pytest.mark.slow) for name in BUILDS]
+# Not in PARAMS. With it, Runner.counts has each thread's work and then the time of the whole call: see lockstep.h.
+BUILDS["counting"] = Build(QUICK, f"-O2 -DSFI_COUNT_WORK {'' if _ARM else _AVX2}")
 
 
 def need(what, present):
@@ -82,6 +91,7 @@ def cmake(source, folder, options, target=None):
     subprocess.run([program, "--build", folder, "--parallel", jobs, *targets], check=True, env=env)
 
 
+@functools.cache
 def build(name):
     """The command that starts the runner."""
     spec = BUILDS[name]
@@ -106,6 +116,8 @@ class Step(ctypes.Structure):
         ("reply_query", ctypes.c_int32),
         ("n_coded", ctypes.c_int32),
         ("mean_need", ctypes.c_float),
+        ("sparse_begin", ctypes.c_int32),
+        ("sparse_end", ctypes.c_int32),
     )
 
 
@@ -129,6 +141,7 @@ class Runner:
     slack = 1  # a factor on the tolerances
 
     def __init__(self, command):
+        self._counts_work = "counting" in Path(command[0]).parts
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.kernel = self._receive().decode()
 
@@ -157,7 +170,7 @@ class Runner:
         v_bytes, v_stride = gapped(v.stored.reshape(n_kv, -1), self.gaps[1])
         types = [list(KV_TYPES).index(cache.type) for cache in (k, v)]
         shape = (n_tokens, n_head, n_head_kv, d_k, d_v, *types, n_kv, *layer[:2], scale, softcap, layer[2])
-        for data in (
+        self._request(
             struct.pack("10i2f6i", *shape, threads, new, q_stride, k_stride, v_stride),
             q_bytes.tobytes(),
             k_bytes.tobytes(),
@@ -165,9 +178,7 @@ class Runner:
             b"" if visible is None else np.where(visible, 0, -np.inf).astype(np.float16).tobytes(),
             b"" if sinks is None else sinks.astype(np.float32).tobytes(),
             b"" if step is None else bytes(step),
-        ):
-            self._process.stdin.write(struct.pack("Q", len(data)) + data)
-        self._process.stdin.flush()
+        )
         out = np.frombuffer(self._receive(), np.float32).reshape(n_tokens, n_head, d_v)
         slots = np.frombuffer(self._receive(), np.int32).reshape(n_head_kv, -1)
         if layer[2]:
@@ -176,6 +187,19 @@ class Runner:
             self.need = np.frombuffer(self._receive(), np.float32)
             (self.n_read,) = struct.unpack("q", self._receive())
         return out, slots
+
+    def multiply(self, weight_type, weights, n_rows, x, threads):
+        """For a runner that was started with an argument. x: [tokens][columns]."""
+        header = struct.pack("5i", weight_type, n_rows, x.shape[1], len(x), threads)
+        self._request(header, weights.tobytes(), x.astype(np.float32).tobytes())
+        return np.frombuffer(self._receive(), np.float32).reshape(len(x), n_rows)
+
+    def _request(self, *arrays):
+        for data in arrays:
+            self._process.stdin.write(struct.pack("Q", len(data)) + data)
+        self._process.stdin.flush()
+        if self._counts_work:
+            self.counts = np.frombuffer(self._receive(), np.int64)
 
     def _receive(self):
         size = self._process.stdout.read(8)

@@ -15,3 +15,6 @@ set_target_properties(runner PROPERTIES RUNTIME_OUTPUT_DIRECTORY $<1:${PROJECT_B
 if(NOT MSVC)
     target_compile_options(runner PRIVATE -Wall -Wextra -Werror)
 endif()
+if(CMAKE_CXX_FLAGS MATCHES SFI_COUNT_WORK)
+    set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
+endif()

@@ -35,4 +35,29 @@ template <class Half, class Whole> Half half(Whole whole, int i) {
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
+// With SFI_EMULATE_VNNI, the code for VNNI runs too.
+#if defined(SFI_EMULATE_VNNI)
+template <class A, class B> simde__m512i add_dots(simde__m512i sums, simde__m512i a, simde__m512i b) {
+    constexpr int kCount = sizeof a / sizeof(A);
+
+    uint32_t lanes[16];
+    A        left[kCount];
+    B        right[kCount];
+    std::memcpy(lanes, &sums, sizeof sums);
+    std::memcpy(left, &a, sizeof a);
+    std::memcpy(right, &b, sizeof b);
+    for (int i = 0; i < kCount; ++i) {
+        lanes[i * sizeof(A) / 4] += uint32_t(left[i] * right[i]);
+    }
+    std::memcpy(&sums, lanes, sizeof sums);
+    return sums;
+}
+
+#undef _mm512_dpbusd_epi32
+#undef _mm512_dpwssd_epi32
+#define _mm512_dpbusd_epi32 add_dots<uint8_t, int8_t>
+#define _mm512_dpwssd_epi32 add_dots<int16_t, int16_t>
+#define __AVX512VNNI__ 1
+#endif
+
 #include "cpu/simd-avx512.h"
