@@ -5,6 +5,32 @@ set(SFI_CPU_VARIANTS common CACHE STRING "native, common, all, or a list of upst
 # Each costs about two core-minutes. Names of other architectures are passed over.
 set(common_variants x64 haswell skylakex armv8.0_1 armv8.2_2 apple_m1 apple_m2_m3)
 
+# The best variant beyond those that both this CPU and the compiler have, by a macro that marks it.
+function(sfi_add_host_variant list)
+    if(MSVC) # it cannot say what the host has
+        set(${list} ${${list}} cascadelake alderlake PARENT_SCOPE)
+        return()
+    endif()
+    file(TOUCH ${CMAKE_BINARY_DIR}/empty.c)
+    execute_process(COMMAND ${CMAKE_C_COMPILER} ${CMAKE_C_COMPILER_ARG1} -march=native -dM -E ${CMAKE_BINARY_DIR}/empty.c
+        OUTPUT_VARIABLE macros ERROR_QUIET)
+    foreach(rule
+            "sapphirerapids;__AMX_INT8__" "zen4;__AVX512BF16__;__AVX512VBMI__" "cooperlake;__AVX512BF16__"
+            "icelake;__AVX512VNNI__;__AVX512VBMI__" "cascadelake;__AVX512VNNI__" "alderlake;__AVXVNNI__"
+            "armv8.6_1;__ARM_FEATURE_MATMUL_INT8;__ARM_FEATURE_SVE")
+        list(POP_FRONT rule variant)
+        foreach(macro IN LISTS rule)
+            if(NOT macros MATCHES "#define ${macro} ")
+                unset(variant)
+            endif()
+        endforeach()
+        if(variant)
+            set(${list} ${${list}} ${variant} PARENT_SCOPE)
+            return()
+        endif()
+    endforeach()
+endfunction()
+
 string(REPLACE "," ";" variants "${SFI_CPU_VARIANTS}")
 string(TOLOWER "${CMAKE_SYSTEM_PROCESSOR}" processor)
 if(NOT variants STREQUAL "native"
@@ -23,6 +49,9 @@ if(variants STREQUAL "native")
     set(GGML_CPU_ALL_VARIANTS OFF)
 elseif(variants STREQUAL "common")
     set(GGML_CPU_VARIANTS ${common_variants})
+    if(NOT CMAKE_CROSSCOMPILING)
+        sfi_add_host_variant(GGML_CPU_VARIANTS)
+    endif()
 elseif(NOT variants STREQUAL "all")
     set(GGML_CPU_VARIANTS ${variants})
     list(TRANSFORM variants PREPEND ggml-cpu- OUTPUT_VARIABLE named_backends)

@@ -46,7 +46,7 @@ class Model:
     Args:
         name: A GGUF file, a Hugging Face name (`user/repo[:quant]`) or an Ollama name.
         n_ctx: The most tokens in a context. By default, the trained length or what fits in memory.
-        n_threads: By default, the physical cores.
+        n_threads: By default, the performance cores.
         n_gpu_layers: By default, as many as fit. A negative number is all.
         type_k, type_v: "f16", "q8_0" or "q4_0". By default f16, or q8_0 where only that fits.
         sfi: The settings, or None for upstream's attention.

@@ -46,6 +46,7 @@ class Channel:
         self.cancelled = ctypes.c_int32()  # llama.cpp reads it between nodes
         self.ended = threading.Event()
         self.items: list[Item] = []
+        self.seconds_left: float | None = None
         self.wakers: set[Callable[[], object]] = set()
         self._unclaimed = [write]
 
@@ -93,6 +94,11 @@ class Reply:
     def done(self) -> bool:
         """Whether it has ended, so that reading it will not wait."""
         return self._channel.ended.is_set()
+
+    @property
+    def seconds_left(self) -> float | None:
+        """An estimate of the time until the prompt has been read. None before its first batch."""
+        return self._channel.seconds_left
 
     def cancel(self) -> None:
         """Ends the reply within about a second, with what was written so far. Any thread may call it."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sfi_gguf.chat.events import FinishReason, Piece, Reasoning, Result, Text, ToolCall
+from sfi_gguf.chat.forecast import Forecast
 from sfi_gguf.chat.output.writer import Writer
 from sfi_gguf.chat.reply import UNSTARTED, Channel, Progress
 from sfi_gguf.errors import ModelError
@@ -38,10 +39,13 @@ class Turn:
 
     def _read(self, starts_turn: bool) -> bool:
         """False if it was cancelled."""
-        start = len(self._context.tokens)
+        start, end = len(self._context.tokens), len(self._tokens)
+        forecast, began = Forecast(start, end, self._context.sparse_positions(end)), time.perf_counter()
         for n_done in self._context.read(self._tokens, self._channel.cancelled, starts_turn=starts_turn):
-            self._channel.put(Progress(n_done - start, len(self._tokens) - start))
+            self._channel.seconds_left = forecast.after(n_done, time.perf_counter() - began)
+            self._channel.put(Progress(n_done - start, end - start))
             self._pause()
+            began = time.perf_counter()
         return not self._channel.cancelled.value
 
     def _write(self, writer: Writer, max_tokens: int | None, began: float) -> Result:

@@ -35,7 +35,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--text", metavar="FILE", help="the text to decode (default: Python's documentation)")
     add("-n", "--tokens", type=options.positive_int, default=500, metavar="N", help="steps in a turn (default: 500)")
     add("--rounds", type=options.positive_int, default=2, metavar="N", help="turns for each engine (default: 2)")
-    add("-t", "--threads", type=options.thread_count, metavar="N", help="default: the physical cores")
+    add("-t", "--threads", type=options.thread_count, metavar="N", help="default: the performance cores")
     add("--json", action="store_true", help="print JSON, not a table")
     add("--plot", type=_plot_path, metavar="FILE", help="also draw speed against depth (.png, .svg or .pdf)")
     parser.set_defaults(run=run)

@@ -43,7 +43,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--enough", type=number, metavar="N", help="end a task once dense has N cases right (default: ask them all)")
     add("--tokens", type=options.int_between(1, 1000), default=200, metavar="N", help="to continue (default: 200)")
     add("--reply", type=options.int_between(200, 65536), default=2600, metavar="N", help="long reply (default: 2600)")
-    add("-t", "--threads", type=options.thread_count, metavar="N", help="default: the physical cores")
+    add("-t", "--threads", type=options.thread_count, metavar="N", help="default: the performance cores")
     add("--no-cache", action="store_true", help="do not keep the documents' KV on disk (up to 10 GB)")
     add("--json", action="store_true", help="print JSON, not a table")
     parser.set_defaults(run=run)

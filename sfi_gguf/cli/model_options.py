@@ -38,7 +38,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("-c", "--ctx-size", type=or_default(count, "0"), metavar="N",
         help="the longest context in tokens (default: the model's; memory is taken as it fills)")  # fmt: skip
     add("-t", "--threads", type=or_default(options.thread_count, "-1", "0"), metavar="N",
-        help="default: the physical cores")  # fmt: skip
+        help="default: the performance cores")  # fmt: skip
     add("-ngl", "--gpu-layers", "--n-gpu-layers", type=_gpu_layers, metavar="N",
         help="layers on the GPU: a number, all, or auto (default)")  # fmt: skip
     kv_type = options.one_of(*options.KV_TYPES)

@@ -12,7 +12,7 @@ from typing import Any
 
 from sfi_gguf._llama_cpp import llama as upstream
 from sfi_gguf.dropin.state import FORMAT_VERSION, check_state
-from sfi_gguf.engine import backend
+from sfi_gguf.engine import backend, host
 from sfi_gguf.engine.context import Context, DecodeError
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.engine.unused_gpu import notice_unused_gpu
@@ -39,6 +39,8 @@ class Llama(upstream.Llama):  # type: ignore[misc]
             raise TypeError(f"sfi must be an SfiConfig or None, not {sfi!r}")
         if unknown := sorted(kwargs.keys() - inspect.signature(upstream.Llama.__init__).parameters.keys()):
             _log.warning("Llama ignores these arguments: %s", ", ".join(unknown))  # old apps pass some, and must run
+        for name in ("n_threads", "n_threads_batch"):  # upstream counts all of the machine's CPUs
+            kwargs[name] = kwargs.get(name) or host.default_threads()
         self._sfi = sfi
         self._prompt_is_next = False
         self._drafts = sfi is not None and kwargs.get("draft_model") is not None

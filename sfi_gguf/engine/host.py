@@ -1,11 +1,12 @@
 """What this process may use of the machine: memory and cores."""
 
 import contextlib
-import os
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from sfi_gguf.engine import cores
 
 # The limit, and the counter of memory that is not page cache, in cgroups 2 and 1.
 _CGROUPS = (("/sys/fs/cgroup", "memory.max", "anon"), ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"))
@@ -29,11 +30,8 @@ def ram() -> Ram:
 
 
 def default_threads() -> int:
-    """The physical cores that this process may use: a second thread on a core only waits for the same memory."""
-    logical = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _windows_affinity() or logical
-    return min(allowed, int(psutil.cpu_count(logical=False) or logical))
+    """One for each performance core that this process may use, within its container's quota.
 
-
-def _windows_affinity() -> int:
-    return len(psutil.Process().cpu_affinity()) if psutil.WINDOWS else 0
+    A second thread on a core only waits for the same memory, and all threads wait for one on a slow core.
+    """
+    return max(min([cores.count_fast(), *cores.quotas()]), 1)

@@ -26,8 +26,7 @@ class Stepper:
     def restart(self) -> None:
         """The history or the configuration changed other than by a step."""
         self._schedule = None
-        on_gpu = "cuda" in self._kernel
-        self._config_in_use = replace(self.config, scout=0, sparse_reading=False) if on_gpu else self.config
+        self._config_in_use = replace(self.config, scout=0) if "cuda" in self._kernel else self.config
         native.set_plans(self._ctx, None, 0)  # a decode may have failed before it took them
         native.get_status(self._ctx, self.status)
 

@@ -50,8 +50,8 @@ class SfiConfig:
         queries: How many a later selection aims to hear for each KV head. Where fewer query heads share one, it
             also pools queries from the reply's last fast steps. 1 turns that off.
         refine: Run the published prior, fusion, Soft-NMS and head exclusivity.
-        sparse: False makes every step dense, and every reading.
-        sparse_reading: Read the middle of a long prompt sparsely. False reads all of it densely.
+        sparse: False makes every step and every reading dense.
+        sparse_reading: Read the middle of a long prompt sparsely. False reads all of it densely, and so does `scout=0`.
     """
 
     sink: int = 4
@@ -97,21 +97,12 @@ class SfiConfig:
 
     def __setstate__(self, state: dict[str, int]) -> None:
         """A field that a pickle lacks is of a part that its configuration did not have."""
-        self.__dict__.update({"queries": 1, "scout": 0, "sparse_reading": False, **state})
+        self.__dict__.update({"queries": 1, "scout": 0, "sparse_reading": True, **state})
 
     @classmethod
     def paper(cls) -> SfiConfig:
         """The published method, with the authors' LongBench constants."""
-        return cls(
-            min_selected=2016,
-            max_selected=2016,
-            echo=0,
-            scout=0,
-            look_ahead=0,
-            queries=1,
-            refine=True,
-            sparse_reading=False,
-        )
+        return cls(min_selected=2016, max_selected=2016, echo=0, scout=0, look_ahead=0, queries=1, refine=True)
 
     @classmethod
     def fast(cls) -> SfiConfig:
@@ -125,8 +116,8 @@ class SfiConfig:
 
     @property
     def reads_sparsely(self) -> bool:
-        """Whether both `sparse` and `sparse_reading` are on."""
-        return self.sparse and self.sparse_reading
+        """Whether long prompts are read sparsely."""
+        return self.sparse and self.sparse_reading and self.scout > 0
 
     def selected(self, n_rows: int) -> int:
         """How many rows each KV head selects in a context of `n_rows`."""

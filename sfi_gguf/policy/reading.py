@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from .config import SfiConfig
 
-DENSE_START = 2048  # tokens; before that there is too little to leave out
-DENSE_END = 256  # where the question is
+CHUNK = 128  # tokens that share their choice of rows, as in native/cpu/draw.h
+DENSE_START = 2048  # before that there is too little to leave out
+DENSE_END = 256  # at least; where the question is
 SHORT = 1024  # no prompt or follow-up of up to this many tokens is read sparsely
 
 
@@ -13,4 +14,5 @@ def sparse_positions(config: SfiConfig, start: int, end: int) -> range:
     """Of a reading that begins with `start` tokens in the cache, and ends with `end`."""
     if not config.reads_sparsely or end - start <= SHORT:
         return range(0)
-    return range(max(start, DENSE_START), end - DENSE_END)
+    chunks = [at for at in range(start, end - DENSE_END - CHUNK + 1, CHUNK) if at >= DENSE_START]
+    return range(chunks[0], chunks[-1] + CHUNK) if chunks else range(0)

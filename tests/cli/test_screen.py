@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from sfi_gguf.cli.repl import screen
-from sfi_gguf.cli.repl.turn import seconds_left
 
 REPLY = """\
 # Plan
@@ -147,12 +146,3 @@ PIECES += [*"[)*`|\n \t#大\u200ba", "](", "__", "```", "|-|", "> ", "- ", "1. "
 def test_no_control_sequence_but_our_own_is_written(pieces, step):
     rest = re.sub(r"\x1b\[(?:[\d;]*m|\d+A\x1b\[J)", "", stream("".join(pieces), step))
     assert re.findall(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", rest) == []
-
-
-def test_time_left_expects_reading_to_slow_down():
-    def seconds(n):
-        return n / 150 + n * n / 1e6
-
-    points = [(n, seconds(n)) for n in range(128, 4000, 128)]
-    assert seconds_left(points, 32000) == pytest.approx(seconds(32000) - points[-1][1])
-    assert seconds_left([(100, 2.0)], 400) == 6

@@ -1,12 +1,13 @@
 """What the process may use of the machine."""
 
 import os
+import struct
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from sfi_gguf.engine import host
+from sfi_gguf.engine import cores, host
 
 GB = 1 << 30
 
@@ -21,8 +22,49 @@ def test_a_containers_limit_counts(monkeypatch, tmp_path):
     assert host.ram() == (8 * GB, 7 * GB)
 
 
-@pytest.mark.parametrize(("allowed", "expected"), [(16, 8), (3, 3)])
-def test_threads(monkeypatch, allowed, expected):
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)), raising=False)
+def topology(siblings, capacities=()):
+    files = {f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": text for i, text in enumerate(siblings)}
+    return files | {f"sys/devices/system/cpu/cpu{i}/cpu_capacity": str(n) for i, n in enumerate(capacities)}
+
+
+EIGHT = topology([f"{i % 8},{i % 8 + 8}" for i in range(16)])
+HYBRID = topology(["0-1", "0-1", "2-3", "2-3", *"456789"]) | {"sys/devices/cpu_core/cpus": "0-3"}
+NESTED = {"proc/self/cgroup": "0::/user/app", "sys/fs/cgroup/user/app/cpu.max": "max 100000"}
+
+
+def version_1(quota):
+    return {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": quota, "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "expected"),
+    [
+        (EIGHT, range(16), 8),
+        (EIGHT, [0, 1, 2], 3),
+        (EIGHT, [0, 8, 1, 9], 2),
+        ({}, range(6), 6),
+        (HYBRID, range(10), 2),
+        (HYBRID, range(4, 10), 6),
+        (topology("01234567", [446] * 4 + [871] * 3 + [1024]), range(8), 4),
+        (EIGHT | {"sys/fs/cgroup/cpu.max": "250000 100000"}, range(16), 2),
+        (EIGHT | {"sys/fs/cgroup/cpu.max": "50000 100000"}, range(16), 1),
+        (EIGHT | NESTED, range(16), 8),
+        (EIGHT | NESTED | {"sys/fs/cgroup/user/cpu.max": "300000 100000"}, range(16), 3),
+        (EIGHT | version_1("400000"), range(16), 4),
+        (EIGHT | version_1("-1"), range(16), 8),
+    ],
+)
+def test_threads_on_linux(monkeypatch, tmp_path, files, allowed, expected):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cores, "_ROOT", tmp_path)
+    monkeypatch.setattr(cores, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
     assert host.default_threads() == expected
+
+
+def test_windows_names_each_cpus_core_and_class():
+    rows = [(0, 0, 1), (1, 0, 1), (2, 2, 1), (3, 3, 0)]
+    records = b"".join(struct.pack("<IIIHBBBBB13x", 32, 0, 256 + i, 0, i, core, 0, 0, kind) for i, core, kind in rows)
+    assert cores.parse_cpu_sets(records, [0, 1, 3]) == [((0, 0), 1), ((0, 0), 1), ((0, 3), 0)]

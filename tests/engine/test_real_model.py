@@ -87,6 +87,16 @@ def test_the_default_stays_close_to_dense_and_well_ahead_of_the_published_method
     assert ours <= 0.5 * mean_kl(SfiConfig.paper())
 
 
+def test_sparse_reading_stays_close_to_dense_reading(smol):
+    rows = []
+    for config in (SfiConfig.dense(), SfiConfig()):
+        probe = open_probe(smol, config, size=6400)
+        tokens = prose(probe, 50_000)
+        probe.begin(tokens[:DEPTH], config)
+        rows.append([row.copy() for row in probe.dense_logits(tokens[DEPTH : DEPTH + 128])])
+    assert 0 < np.mean([*map(kl_divergence, *rows)]) < 0.003
+
+
 def test_a_real_sliding_window_model_takes_fast_steps_close_to_dense(gemma):
     probe = open_probe(gemma, SfiConfig(), size=3328)
     stock = load(gemma, n_ctx=3328, swa_full=False, sfi=None, flash_attn=True)

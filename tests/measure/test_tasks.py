@@ -145,6 +145,21 @@ def test_multi_value_asks_for_each_value_of_its_key(document):
         assert not re.search(r"\d", case.lead + joint)
 
 
+@pytest.mark.parametrize(("depth", "n_cases"), [(MIN_DEPTH, 1), (DEPTH, 5)])
+def test_the_answers_that_need_the_whole_document_follow_from_it(source, depth, n_cases):
+    document = prose_document(source, count=count, depth=depth, seed=0, cases_per_task=5, gathering=True)
+    assert [len(of_task(document, task)) for task in ("commonest", "chain")] == [n_cases] * 2
+    for case in of_task(document, "commonest"):
+        votes = Counter(re.findall(rf"best {case.lead.split()[1]} goes to( \w+)", document.text))
+        (winner, most), (_, next_most) = votes.most_common(2)
+        assert (winner, most > next_most) == (case.answer, True)
+    for case in of_task(document, "chain"):
+        owner = case.lead.split()[3]
+        for _ in range(2):
+            owner = find_once(document, rf"{owner} uses the same PIN as (\w+)")[1]
+        assert find_once(document, rf"The PIN of {owner} is( \d+)")[1] == case.answer
+
+
 def test_json_cases_match_their_records(document):
     cases = of_task(document, "json")
     for case in cases:

@@ -81,6 +81,24 @@ def test_a_build_is_portable_unless_it_is_told_not_to_be(tmp_path):
     assert "native=OFF only=\n" in configure_variants(tmp_path, "-DSFI_CPU_VARIANTS=all").stderr
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the compiler is a shell script")
+@pytest.mark.parametrize(
+    ("features", "added"),
+    [
+        ("AVX2 AVX512F", ""),
+        ("AVX2 AVXVNNI", ";alderlake"),
+        ("AVX512VNNI", ";cascadelake"),
+        ("AVX512VNNI AVX512VBMI AVX512BF16 AVXVNNI", ";zen4"),
+        ("AVX512VNNI AVX512VBMI AVX512BF16 AMX_INT8", ";sapphirerapids"),
+    ],
+)
+def test_a_plain_install_adds_the_variant_for_this_cpu(tmp_path, features, added):
+    compiler = tmp_path / "cc"
+    compiler.write_text(f"#!/bin/sh\nprintf '#define __%s__ 1\\n' {features}\n")
+    compiler.chmod(0o755)
+    assert f"apple_m2_m3{added}\n" in configure_variants(tmp_path, f"-DCMAKE_C_COMPILER={compiler}").stderr
+
+
 def test_an_unknown_cpu_variant_stops_the_build(tmp_path):
     result = configure_variants(tmp_path, "-DSFI_CPU_VARIANTS=haswell,avx2")
     assert result.returncode != 0

@@ -171,9 +171,11 @@ def test_a_side_request_leaves_the_conversation_cached_and_dense_is_for_one_requ
         assert marker.chat(f"{title}: a title for {B}").text == B * 4
 
     messages += [first["choices"][0]["message"], *user("More")]
-    second = marker.ask(CHAT, {"messages": messages, "max_tokens": 8, "dense": True}).json
+    second = marker.ask(CHAT, {"messages": messages, "max_tokens": 8}).json
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["usage"]["prompt_tokens"]
-    assert second["sfi"]["fast_steps"] == 0
+    dense = marker.ask(CHAT, {"messages": messages, "max_tokens": 8, "dense": True}).json
+    assert dense["usage"]["prompt_tokens_details"]["cached_tokens"] == 2048  # the rest had been read sparsely
+    assert dense["sfi"]["fast_steps"] == 0
     assert marker.ask(CHAT, {"messages": messages, "max_tokens": 8}).json["sfi"]["fast_steps"] > 0
 
 

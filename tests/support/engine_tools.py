@@ -24,6 +24,7 @@ from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 # Small enough that a tiny model's 200 tokens outgrow the budget.
 SMALL = SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, min_span=4, max_span=9)
 SCOUTING = replace(SMALL, scout=16)
+COMPUTE = 16  # the flag of a ggml node that is not skipped
 
 
 def load(path, cls=None, **options):
@@ -135,7 +136,7 @@ class Watched(sfi_gguf.Llama):
     def _on_node(self, pointer, ask, _):
         node = pointer.contents
         if ask:
-            return self._op_name(node.op) == b"SFI_ATTN"
+            return self._op_name(node.op) == b"SFI_ATTN" and bool(node.flags & COMPUTE)
         q, k, v, mask, sinks = map(_values, node.src[:5])
         step = Step.from_buffer_copy(Step.from_address(node.src[5].contents.data)) if node.src[5] else None
         layer = int(node.src[6].contents.name.rpartition(b"_l")[2]) if step else None

@@ -135,6 +135,8 @@ def _attention(session: Session, argument: str) -> None:
         raise InputError("--attention stock cannot be switched; start without it")
     dense = session.options["dense"] = _switch(argument, bool(session.options.get("dense")), "dense", "sfi")
     note(f"attention is {'dense' if dense else 'SFI'}; /regen writes the last reply again with it")
+    if dense:
+        note("what was read sparsely, as most of a long document is, will first be read again")
 
 
 def _set(session: Session, argument: str) -> None:

@@ -2,12 +2,10 @@
 
 import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from sfi_gguf.chat.events import Reasoning, Result, Text
@@ -27,13 +25,11 @@ class ReadingBar:
     """A reply's `on_progress`."""
 
     def __init__(self) -> None:
+        self.reply: Reply | None = None
         self._bar: Any = None
-        self._start = 0.0
-        self._points: list[tuple[int, float]] = []
 
     def __call__(self, done: int, total: int) -> None:
         if done == 0 and total > _WORTH_A_BAR and self._bar is None:
-            self._start = time.monotonic()
             if not sys.stderr.isatty():
                 note(f"reading {total:,} tokens")
             layout = "reading {n:,}/{total:,} tokens |{bar}| {desc}"
@@ -41,8 +37,8 @@ class ReadingBar:
         elif done == total:
             self.close()
         elif done and self._bar is not None:
-            self._points.append((done, time.monotonic() - self._start))
-            self._bar.set_description_str(f"{tqdm.format_interval(seconds_left(self._points, total))} left", False)
+            if self.reply and self.reply.seconds_left is not None:
+                self._bar.set_description_str(f"{tqdm.format_interval(self.reply.seconds_left)} left", False)
             self._bar.update(done - self._bar.n)
 
     def close(self) -> None:
@@ -50,19 +46,9 @@ class ReadingBar:
             self._bar.close()
 
 
-def seconds_left(points: list[tuple[int, float]], total: int) -> float:
-    """From (tokens read, seconds). Each token attends to all before it, so the speed so far would promise too much."""
-    done, seconds = points[-1]
-    steady = seconds / done * (total - done)
-    if len(points) < 8:
-        return steady
-    tokens, times = np.transpose(points)
-    curve = np.polynomial.Polynomial.fit(tokens, times, deg=2)
-    return max(float(curve(total) - curve(done)), steady)
-
-
 def show_reply(reply: Reply, bar: ReadingBar, n_ctx: int, *, plain: bool, dense: bool) -> Result:
     """Ctrl-C stops the reply. Another before it has stopped is raised."""
+    bar.reply = reply
     with _keys_unseen(), closing(bar), closing(_Output(plain)) as output:
         try:
             for event in reply:

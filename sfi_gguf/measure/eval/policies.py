@@ -27,10 +27,10 @@ AT_ANY_DEPTH = {
     "default": SfiConfig(),
     "fast": SfiConfig.fast(),
     "no-sparse-reading": SfiConfig(sparse_reading=False),
-    "no-scout": SfiConfig(scout=0, sparse_reading=False),
+    "no-scout": SfiConfig(scout=0),
     "no-echo": replace(SfiConfig(), echo=0),
     "no-look-ahead": replace(SfiConfig(), look_ahead=0),
-    "no-prompt-pool": SfiConfig(scout=0, pool=0, sparse_reading=False),
+    "no-prompt-pool": SfiConfig(scout=0, pool=0),
     "no-reply-pool": replace(SfiConfig(), queries=1),
 }
 

@@ -1,0 +1,85 @@
+"""What each operating system says about the cores that this process may use."""
+
+import contextlib
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Hashable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_ROOT = Path("/")
+_FAST = 0.8  # of the best core's speed. Arm's prime and big cores are both within it.
+
+
+class Cpu(NamedTuple):
+    """A logical one."""
+
+    core: Hashable
+    speed: int
+
+
+def count_fast() -> int:
+    """The physical cores of the fastest kind among those in the affinity mask."""
+    if sys.platform == "darwin":
+        cpus = [Cpu(core, 1) for core in range(_apple_fast_cores())]
+    elif sys.platform == "win32":
+        cpus = parse_cpu_sets(_windows_cpu_sets(), psutil.Process().cpu_affinity())
+    else:
+        cpus = list(map(_linux_cpu, os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else []
+    best = max((cpu.speed for cpu in cpus), default=0)
+    return len({cpu.core for cpu in cpus if cpu.speed >= _FAST * best}) or psutil.cpu_count(logical=False) or 1
+
+
+def quotas() -> Iterator[int]:
+    """In whole cores: those of this process's cgroup and the ones above it. Past one, all threads are stopped."""
+    groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in _read("proc/self/cgroup").splitlines()]
+    for group in {Path(), *groups, *(parent for own in groups for parent in own.parents)}:
+        version_1 = [_read(f"sys/fs/cgroup/cpu/{group}/cpu.cfs_{name}_us") for name in ("quota", "period")]
+        with contextlib.suppress(ValueError):  # no file, or "max"
+            quota, period = map(int, _read(f"sys/fs/cgroup/{group}/cpu.max").split() or version_1)
+            if quota > 0:
+                yield quota // period
+
+
+def parse_cpu_sets(records: bytes, allowed: list[int]) -> list[Cpu]:
+    """From Windows's SYSTEM_CPU_SET_INFORMATION. A mask covers one group of 64 CPUs, so larger machines ignore it."""
+    cpus, at = {}, 0
+    while at < len(records):
+        size, group, index, core, efficiency_class = struct.unpack_from("<I8xHBB2xB", records, at)
+        cpus[group, index] = Cpu((group, core), efficiency_class)
+        at += size
+    return [cpu for (_, index), cpu in cpus.items() if index in allowed or len(cpus) > 64]
+
+
+def _read(path: str) -> str:
+    try:
+        return (_ROOT / path).read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _linux_cpu(index: int) -> Cpu:
+    folder = f"sys/devices/system/cpu/cpu{index}"
+    core = _read(f"{folder}/topology/thread_siblings_list") or index
+    if intel_fast := _read("sys/devices/cpu_core/cpus"):  # as "0-7,12"
+        spans = [span.split("-") for span in intel_fast.split(",")]
+        return Cpu(core, any(int(span[0]) <= index <= int(span[-1]) for span in spans))
+    return Cpu(core, int(_read(f"{folder}/cpu_capacity") or 1))
+
+
+def _apple_fast_cores() -> int:
+    """0 on a Mac whose cores are all alike."""
+    count, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    nothing = None, ctypes.c_size_t(0)
+    ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.physicalcpu", ctypes.byref(count), ctypes.byref(size), *nothing)
+    return count.value
+
+
+def _windows_cpu_sets() -> bytes:
+    records, size = ctypes.create_string_buffer(1 << 16), ctypes.c_ulong()
+    call = ctypes.CDLL("kernel32").GetSystemCpuSetInformation
+    return records.raw[: size.value] if call(records, len(records), ctypes.byref(size), None, 0) else b""
