@@ -12,8 +12,8 @@ namespace {
 
 constexpr std::chrono::microseconds kLongestSpin(100);
 
-// After this many sleeps in a row a thread stops spinning, except for one try in kRetryEvery.
-constexpr unsigned kPatience = 2, kRetryEvery = 128;
+// After this many sleeps in a row, whether to try spinning again: less and less often.
+bool tries_to_spin(unsigned n_sleeps) { return (n_sleeps & (n_sleeps - 1)) == 0 || n_sleeps % 128 == 0; }
 
 // For all barriers, since a thread that is woken for another only goes back to sleep.
 struct Sleepers {
@@ -47,7 +47,7 @@ void wait_while(const std::atomic<int> & word, int value, void (*relax)()) {
     thread_local unsigned n_sleeps = 0;
 
     const auto is_over = [&] { return word.load() != value; };
-    if ((n_sleeps < kPatience || n_sleeps % kRetryEvery == 0) && spin_until(is_over, relax)) {
+    if (tries_to_spin(n_sleeps) && spin_until(is_over, relax)) {
         n_sleeps = 0;
         return;
     }

@@ -102,7 +102,7 @@ const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool
         }
     }
     // Without logits, the last layer computes no queries.
-    if (std::all_of(ubatch.output, ubatch.output + n_tokens, std::logical_not<>())) {
+    if (!on_gpu_ && std::all_of(ubatch.output, ubatch.output + n_tokens, std::logical_not<>())) {
         n_held_ = 0;
         stored_positions_.fill(-1);
     }

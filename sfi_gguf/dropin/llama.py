@@ -100,7 +100,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
             for i in range(len(batch) if self._logits_all else 0):
                 self.scores[self.n_tokens + i] = context.logits(i)
             self.n_tokens += len(batch)
-            self._requires_eval = False
+            self._requires_eval = self.n_tokens < end  # only the last batch is sure to have logits
 
     def generate(self, tokens: Sequence[int], *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:
         """Generate tokens after a prompt, as `llama_cpp.Llama.generate` does."""
@@ -119,8 +119,8 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         state = upstream.LlamaState(
             self.input_ids.copy(), self._scores.copy(), self.n_tokens, data, len(data), self._seed
         )
-        state.sfi_format_version = FORMAT_VERSION
         state.sfi_first_sparse = self._context.first_sparse
+        state.sfi_format_version = 1 if state.sfi_first_sparse is None else FORMAT_VERSION
         return state
 
     def load_state(self, state: Any) -> None:

@@ -13,6 +13,7 @@ import psutil
 
 _ROOT = Path("/")
 _FAST = 0.8  # of the best core's speed. Arm's prime and big cores are both within it.
+_LEAST = 4  # a thin laptop may have two fast cores and eight slow ones, and reading needs more than the two
 
 
 class Cpu(NamedTuple):
@@ -23,7 +24,7 @@ class Cpu(NamedTuple):
 
 
 def count_fast() -> int:
-    """The physical cores of the fastest kind among those in the affinity mask."""
+    """The physical cores of the fastest kind among those in the affinity mask, and others up to four in all."""
     if sys.platform == "darwin":
         cpus = [Cpu(core, 1) for core in range(_apple_fast_cores())]
     elif sys.platform == "win32":
@@ -31,7 +32,8 @@ def count_fast() -> int:
     else:
         cpus = list(map(_linux_cpu, os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else []
     best = max((cpu.speed for cpu in cpus), default=0)
-    return len({cpu.core for cpu in cpus if cpu.speed >= _FAST * best}) or psutil.cpu_count(logical=False) or 1
+    n_fast = len({cpu.core for cpu in cpus if cpu.speed >= _FAST * best})
+    return max(n_fast, min(len({cpu.core for cpu in cpus}), _LEAST)) or psutil.cpu_count(logical=False) or 1
 
 
 def quotas() -> Iterator[int]:

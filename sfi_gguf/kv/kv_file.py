@@ -20,7 +20,7 @@ from sfi_gguf.engine.checkpoints import Checkpoints
 from sfi_gguf.engine.context import Cancel, Context
 from sfi_gguf.models.names import parts_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 2  # of a file with sparsely read rows, which a reader of version 1 would take for dense ones
 KEEP_FREE = 2 << 30  # bytes of the disk that a cache never takes
 
 _MAGIC = b"SFI-KV\r\n"
@@ -88,7 +88,7 @@ def write(path: Path, context: Context, *, key: str, model: str, n_prompt: int) 
             raise OSError(errno.EIO, "the write was cut short")
         states = context.checkpoints.states
         index = {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1 if context.first_sparse is None else FORMAT_VERSION,
             "key": key,
             "model": model,
             "tokens": context.tokens,

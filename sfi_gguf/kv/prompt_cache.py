@@ -14,6 +14,7 @@ from sfi_gguf.atomic import remove_drafts
 from sfi_gguf.engine.context import Context
 from sfi_gguf.kv import kv_file
 from sfi_gguf.kv.prefix import common_length
+from sfi_gguf.policy.reading import CHUNK
 
 DEFAULT_BYTES = 10 * 10**9
 MIN_TOKENS = 1024  # a shorter prompt is not stored
@@ -85,7 +86,12 @@ class PromptCache:
         if n_prompt - n_stored < max(MIN_TOKENS // 2, n_prompt // 8):
             return
         path = self._folder / (hashlib.sha256(f"{key}{tokens}".encode()).hexdigest()[:32] + _SUFFIX)
-        outgrown = {found.path for n, found in shared if n >= found.n_prompt - _QUESTION}
+        n_dense = len(tokens) if context.first_sparse is None else context.first_sparse
+        outgrown = {
+            found.path
+            for n, found in shared
+            if n >= found.n_prompt - _QUESTION and found.reach(n, dense=True) <= n_dense + CHUNK
+        }
         try:
             self._make_room(kv_file.size_of(context), outgrown)
             kv_file.write(path, context, key=key, model=model, n_prompt=n_prompt)

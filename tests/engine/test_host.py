@@ -28,7 +28,7 @@ def topology(siblings, capacities=()):
 
 
 EIGHT = topology([f"{i % 8},{i % 8 + 8}" for i in range(16)])
-HYBRID = topology(["0-1", "0-1", "2-3", "2-3", *"456789"]) | {"sys/devices/cpu_core/cpus": "0-3"}
+HYBRID = topology([*(str(i // 2) for i in range(12)), *"abcdefgh"]) | {"sys/devices/cpu_core/cpus": "0-11"}
 NESTED = {"proc/self/cgroup": "0::/user/app", "sys/fs/cgroup/user/app/cpu.max": "max 100000"}
 
 
@@ -43,9 +43,10 @@ def version_1(quota):
         (EIGHT, [0, 1, 2], 3),
         (EIGHT, [0, 8, 1, 9], 2),
         ({}, range(6), 6),
-        (HYBRID, range(10), 2),
-        (HYBRID, range(4, 10), 6),
-        (topology("01234567", [446] * 4 + [871] * 3 + [1024]), range(8), 4),
+        (HYBRID, range(20), 6),
+        (HYBRID, range(8, 20), 4),
+        (HYBRID, range(12, 20), 8),
+        (topology("01234567", [446] * 3 + [871] * 4 + [1024]), range(8), 5),
         (EIGHT | {"sys/fs/cgroup/cpu.max": "250000 100000"}, range(16), 2),
         (EIGHT | {"sys/fs/cgroup/cpu.max": "50000 100000"}, range(16), 1),
         (EIGHT | NESTED, range(16), 8),

@@ -28,7 +28,7 @@ from sfi_gguf.measure.eval.trials import LONG_REPLY, Trials
 from sfi_gguf.measure.eval.turns import Turns
 from sfi_gguf.measure.loading import check_memory, open_context
 from sfi_gguf.models import check_model
-from sfi_gguf.policy import SfiConfig
+from sfi_gguf.policy import SfiConfig, reading
 
 FORMAT_VERSION = 1
 
@@ -104,7 +104,7 @@ def _store(model: Path, config: ContextConfig, n_ctx: int, folder: Path | None, 
     """Sparse readings are kept apart: a chat would take a dense one in their place, and that would flatter them."""
     if not folder:
         return None
-    name = fingerprint(model) + (" sparse" if is_sparse else "")
+    name = fingerprint(model) + (f" sparse {reading.VERSION}" if is_sparse else "")
     return KvStore(str(model), name, smallest_size(check_model(model), n_ctx), config.rope, PromptCache(folder))
 
 
