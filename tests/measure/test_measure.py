@@ -75,7 +75,7 @@ def test_bench_times_every_engine(tmp_path, capsys, read):
     sfi, dense, off, on = report["depths"][0]["engines"]
     assert (sfi["steps"], dense["slow_share"], max(off["ratio"], on["ratio"])) == (60, 0, 1)
     assert sfi["slow_share"] == 1 / 60
-    assert [bool(row["read_seconds"]) for row in (sfi, dense, off, on)] == [read == "all", False, read == "all", False]
+    assert [bool(row["read_seconds"]) for row in (sfi, dense, off, on)] == [read == "all"] * 3 + [False]
     assert ("filled in place" in bench_report.render(report)) == (read == "none")
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 

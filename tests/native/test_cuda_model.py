@@ -122,7 +122,8 @@ def test_a_step_runs_beside_its_cache_and_neither_allocates_nor_moves_it(gpu, mo
     llm = model(n_gpu_layers=n_gpu_layers, n_batch=32, n_ctx=2048)
     gpu.n_allocations = gpu.n_steps = gpu.n_flash = 0
     llm.eval(random_tokens(256))
-    assert (gpu.n_steps, gpu.n_flash) == (0, 2 * 8)
+    # With the cache on the CPU, the last layer attends only in the batch that has logits.
+    assert (gpu.n_steps, gpu.n_flash) == (0, 2 * 8 if n_on_gpu else 8 + 1)
 
     for kind in ("slow", "fast", "fast"):
         gpu.n_steps = gpu.n_flash = gpu.bytes_moved = 0
