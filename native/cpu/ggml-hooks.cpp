@@ -22,8 +22,12 @@ std::optional<WeightType> type_of(const ggml_tensor * weights) {
     if (!weights->buffer || weights->view_src) {
         return std::nullopt;
     }
-    if (weights->type == GGML_TYPE_Q8_0 && ggml_backend_buffer_is_host(weights->buffer) && !weights->extra) {
-        return WeightType::q8_0;
+    if (ggml_backend_buffer_is_host(weights->buffer) && !weights->extra) {
+        switch (weights->type) {
+            case GGML_TYPE_Q8_0: return WeightType::q8_0;
+            case GGML_TYPE_Q6_K: return WeightType::q6_k;
+            default: break;
+        }
     }
     if (weights->extra && std::strcmp(ggml_backend_buffer_name(weights->buffer), "CPU_REPACK") == 0) {
         switch (weights->type) {
@@ -46,7 +50,8 @@ std::optional<Product> product_of(const ggml_tensor * node) {
 
     const auto type = type_of(weights);
     if (!type || !ggml_is_matrix(weights) || weights->ne[1] % kInterleavedRows != 0 || x->type != GGML_TYPE_F32 ||
-        !ggml_is_contiguous(x) || !ggml_is_contiguous(node)) {
+        !ggml_is_contiguous(x) || !ggml_is_contiguous(node) ||
+        (type == WeightType::q6_k && ggml_nrows(x) > SFI_MAX_STEPS)) {
         return std::nullopt;
     }
     return Product{*type,

@@ -6,6 +6,7 @@
 #include "product.h"
 
 #include "panel.h"
+#include "thin.h"
 #include "weights.h"
 
 namespace sfi::cpu {
@@ -243,18 +244,29 @@ template <class F> void with_run(const Product & p, int n_threads, Arena & arena
         case WeightType::q8_0: return f(Run<Q8Weights>(p, n_threads, arena));
         case WeightType::q4_0x8: return f(Run<Q4Weights>(p, n_threads, arena));
         case WeightType::q4_kx8: return f(Run<Q4KWeights>(p, n_threads, arena));
+        case WeightType::q6_k: break;
     }
 }
 
 } // namespace
 
 size_t product_work_size(const Product & p, int n_threads) {
+#if defined(SFI_SIMD_X86)
+    if (p.n_tokens <= SFI_MAX_STEPS) {
+        return thin_work_size(p);
+    }
+#endif
     Arena arena(nullptr);
     with_run(p, n_threads, arena, [](const auto &) {});
     return Arena::kAlign + arena.size();
 }
 
 void product(const Product & p, const Team & team, void * work) {
+#if defined(SFI_SIMD_X86)
+    if (p.n_tokens <= SFI_MAX_STEPS) {
+        return thin_product(p, team, work);
+    }
+#endif
     Arena arena(aligned(work));
     with_run(p, team.nth, arena, [&](const auto & run) { run.run(team); });
 }

@@ -6,7 +6,8 @@
 namespace sfi::cpu {
 
 // Upstream's layouts. It interleaves the 4-bit ones, 8 rows and 8 bytes at a time, when it loads a model on x86.
-enum class WeightType : int32_t { q8_0, q4_0x8, q4_kx8 };
+// Q6_K is for up to SFI_MAX_STEPS tokens on x86 alone.
+enum class WeightType : int32_t { q8_0, q4_0x8, q4_kx8, q6_k };
 
 constexpr int kInterleavedRows = 8;
 

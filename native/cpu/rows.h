@@ -106,9 +106,14 @@ SFI_INLINE float squared_norm(const float * x, int n) {
     return simd::sum(squares);
 }
 
+// An address that may lie past the array, which a prefetch allows.
+SFI_INLINE const char * ahead(const void * p, size_t n_bytes) {
+    return reinterpret_cast<const char *>(reinterpret_cast<uintptr_t>(p) + n_bytes);
+}
+
 SFI_INLINE void prefetch_bytes(const void * p, size_t n) {
     for (size_t i = 0; i < n; i += 64) {
-        simd::prefetch(static_cast<const char *>(p) + i);
+        simd::prefetch(ahead(p, i));
     }
 }
 

@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#define SFI_SIMD_X86
+
 // GCC's integer vectors have 64-bit lanes. In a loop that adds them as narrower ones it keeps both views alive, and
 // spills.
 #if defined(__GNUC__)

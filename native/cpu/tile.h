@@ -29,11 +29,6 @@ struct TileQueries {
     int                n; // for each KV head
 };
 
-// An address that may lie past the array, which a prefetch allows.
-SFI_INLINE const char * ahead(const void * p, size_t n_bytes) {
-    return reinterpret_cast<const char *>(reinterpret_cast<uintptr_t>(p) + n_bytes);
-}
-
 // Splits a KV head's queries into groups that fit the registers. A K or V vector is converted once for a whole group.
 class QueryGroups {
   public:

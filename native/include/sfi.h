@@ -19,6 +19,9 @@ struct llama_model;
 
 enum { SFI_MAX_ECHO = 512, SFI_MAX_POOL = 16, SFI_MAX_QUERIES = 8, SFI_MAX_LOOK_AHEAD = 256 };
 
+// A token and its draft.
+enum { SFI_MAX_STEPS = 16 };
+
 enum sfi_step_kind { SFI_STEP_DENSE = 0, SFI_STEP_SLOW = 1, SFI_STEP_FAST = 2 };
 
 // How a slow step chooses rows. docs/architecture.md gives the formulas.
@@ -43,7 +46,7 @@ struct sfi_plan {
 
 struct sfi_status {
     int64_t steps[3];     // by sfi_step_kind; a dense batch counts as one
-    int64_t rows_read;    // by one-token steps, in the mean KV head of a global layer
+    int64_t rows_read;    // by steps, those taken back too, in the mean KV head of a global layer
     int64_t rows_total;   // that dense attention would have read in those steps
     int64_t state_bytes;  // at most: the packed rows, the codes, their index and the scratch
     int64_t row_bytes;    // of K and V in all global layers, for one row
@@ -91,6 +94,10 @@ SFI_API const char * sfi_get_kernel(struct llama_context * ctx);
 // that it would take alone, and the weights are read once. That needs the cache on the CPU and logits for every
 // token, or the batch is dense.
 SFI_API void sfi_set_plans(struct llama_context * ctx, const struct sfi_plan * plans, int32_t n_plans);
+
+// Removes the tokens from position `n_kept` on. Where they are a draft, which is fewer than SFI_MAX_STEPS at the end of
+// the last batch and no slow step, it is as if they had not been there. Otherwise the selection is lost.
+SFI_API void sfi_take_back(struct llama_context * ctx, int32_t n_kept);
 
 // Until the next sfi_set_plans, batches may read the tokens at these positions sparsely, in layers on the CPU.
 SFI_API void sfi_set_sparse_reading(struct llama_context * ctx, int32_t begin, int32_t end);

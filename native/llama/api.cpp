@@ -82,6 +82,8 @@ void sfi_set_plans(llama_context * ctx, const sfi_plan * plans, int32_t n_plans)
     context_of(ctx).set_plans(plans, size_t(std::max(n_plans, 0)));
 }
 
+void sfi_take_back(llama_context * ctx, int32_t n_kept) { context_of(ctx).take_back(*ctx->get_memory(), n_kept); }
+
 void sfi_set_sparse_reading(llama_context * ctx, int32_t begin, int32_t end) {
     context_of(ctx).set_sparse_reading(begin, end);
 }

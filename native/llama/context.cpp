@@ -10,9 +10,6 @@
 
 namespace sfi {
 
-// Fast steps from one stored query to the next. Three of them then spread over a usual sentence.
-constexpr int kQueryStride = 8;
-
 Context::Context(llama_kv_cache & cache, int max_selected, bool scouts, bool no_alloc) :
     cache_(cache),
     max_selected_(std::clamp<int>(max_selected, 0, int(cache.get_size()))),
@@ -66,6 +63,29 @@ void Context::notice_edits() {
     n_coded_   = std::min(n_coded_, int(first) / kCodeRows * kCodeRows);
     // Queries from before the edit still belong to this history: a regenerated reply pools the same ones.
     std::replace_if(stored_positions_.begin(), stored_positions_.end(), [&](int at) { return at >= int(first); }, -1);
+}
+
+void Context::take_back(llama_memory_i & memory, int n_kept) {
+    notice_edits();
+    const auto n_rows = uint32_t(count_rows());
+    const auto n_back = size_t(n_rows) - size_t(n_kept);
+    const bool is_draft =
+        n_ordered_ == n_rows && n_back < std::min<size_t>(steps_.size(), SFI_MAX_STEPS) &&
+        steps_.back().n_rows == int(n_rows) &&
+        std::none_of(steps_.end() - n_back, steps_.end(), [](const Step & step) { return step.kind == SFI_STEP_SLOW; });
+    memory.seq_rm(0, n_kept, -1);
+    if (!is_draft) {
+        return;
+    }
+    // The rows were all in recent, so no selection or code knows of them.
+    const int n_held = n_held_;
+    notice_edits();
+    n_held_ = n_held;
+    for (size_t i = 0; i < n_back; ++i, steps_.pop_back()) {
+        status_.steps[steps_.back().kind] -= 1;
+        n_fast_ -= steps_.back().kind == SFI_STEP_FAST;
+    }
+    status_.last_kind = steps_.back().kind;
 }
 
 bool Context::in_order(const llama_ubatch & ubatch) {
@@ -151,10 +171,12 @@ bool Context::plan_slow(const sfi_plan & plan, Step & step) {
     }
 
     if (n_held_ == 0) {
-        n_fast_ = n_reply_queries_ = 0;
-        selector.n_pool            = count_prompt_queries(selector.n_pool, step.n_rows);
+        n_fast_         = 0;
+        selector.n_pool = count_prompt_queries(selector.n_pool, step.n_rows);
     } else {
-        selector.n_pool = std::min(count_reply_queries(selector.n_queries), n_reply_queries_);
+        const int n_stored = n_fast_ / kQueryStride;
+        selector.n_pool    = std::min(count_reply_queries(selector.n_queries), n_stored);
+        step.reply_query   = (n_stored - selector.n_pool) % kReplyQueries;
     }
 
     step.kind     = SFI_STEP_SLOW;
@@ -192,11 +214,7 @@ void Context::plan_fast(const sfi_plan & plan, Step & step) {
     step.mean_need    = float(mean_over_scouts(
         [](const Layer & layer) { return double(layer.shape.n_head_kv) * layer.scout().mean_need(layer.shape); }));
 
-    step.reply_query = kNotStored;
-    if (const int n = count_reply_queries(selector_.n_queries); n > 0 && ++n_fast_ % kQueryStride == 0) {
-        // They fill up without a gap, and then the oldest goes.
-        step.reply_query = n_reply_queries_ < n ? n_reply_queries_++ : (n_fast_ / kQueryStride - 1) % n;
-    }
+    step.reply_query = ++n_fast_ % kQueryStride == 0 ? (n_fast_ / kQueryStride - 1) % kReplyQueries : kNotStored;
 
     const auto is_candidate = [&](int row) { return row >= selector_.n_sink && row < step.recent_start; };
     const int  n_asked      = std::clamp<int>(plan.n_echo, 0, SFI_MAX_ECHO);

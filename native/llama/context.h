@@ -11,6 +11,7 @@
 #include <vector>
 
 class llama_kv_cache;
+struct llama_memory_i;
 struct llama_ubatch;
 
 namespace sfi {
@@ -36,6 +37,9 @@ class Context {
 
     // Whether each of a batch's tokens is to take a step of its own.
     bool steps_through(const llama_ubatch & ubatch) const;
+
+    // See sfi_take_back. `memory` holds all the layers.
+    void take_back(llama_memory_i & memory, int n_kept);
 
     void invalidate();
 
@@ -109,9 +113,8 @@ class Context {
     int          n_held_    = 0; // 0: there is no current selection
     sfi_selector selector_{};    // that made the selection
 
-    int n_fast_          = 0;               // steps since the selection began
-    int n_reply_queries_ = 0;               // that they have stored
-    int least_group_     = SFI_MAX_QUERIES; // query heads for each KV head, over the layers
+    int n_fast_      = 0;               // steps since the selection began
+    int least_group_ = SFI_MAX_QUERIES; // query heads for each KV head, over the layers
 
     int                           max_pool_ = SFI_MAX_POOL;
     std::array<int, SFI_MAX_POOL> stored_positions_; // of the prompt's stored queries; -1 for none

@@ -11,9 +11,6 @@ namespace sfi {
 
 namespace {
 
-// With fewer tokens, unpacking the weights costs more than our product saves.
-constexpr int64_t kLeastProductTokens = 16;
-
 // Only weights, caches and states have memory before a graph is allocated.
 bool has_lasting_effect(const ggml_tensor * node) {
     const bool writes_to_state = node->view_src && node->view_src->buffer;
@@ -47,7 +44,7 @@ void finish_graph(const llm_graph_context & graph) {
     }
     for (int i = 0; i < ggml_graph_n_nodes(graph.gf); ++i) {
         ggml_tensor * node = ggml_graph_node(graph.gf, i);
-        if (node->op == GGML_OP_MUL_MAT && ggml_nrows(node->src[1]) >= kLeastProductTokens) {
+        if (node->op == GGML_OP_MUL_MAT && !ggml_is_empty(node)) {
             mark_product(node);
         }
     }

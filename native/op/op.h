@@ -58,8 +58,13 @@ struct Shape {
 // Probes are the queries that a step scores the rows with: its own, then stored ones that only the Selector hears.
 constexpr int kMaxProbes = 1 + SFI_MAX_POOL;
 
-// A layer stores the prompt's last queries, by position modulo SFI_MAX_POOL, and after them some of the reply's.
-constexpr int kStoredQueries = SFI_MAX_POOL + SFI_MAX_QUERIES - 1;
+// Fast steps from one stored query to the next. Three of them then spread over a usual sentence.
+constexpr int kQueryStride = 8;
+
+// A layer stores the prompt's last queries, by position modulo SFI_MAX_POOL, and after them a ring of the reply's. The
+// ring has room for a draft's too, so one that is taken back has overwritten none that a slow step will hear.
+constexpr int kReplyQueries  = SFI_MAX_QUERIES - 1 + SFI_MAX_STEPS / kQueryStride;
+constexpr int kStoredQueries = SFI_MAX_POOL + kReplyQueries;
 constexpr int kNotStored     = -1;
 
 // What a slow step over a full cache needs on any back end, give or take the partial softmaxes: a float for each row,
@@ -78,10 +83,10 @@ struct Step {
     sfi_selector selector;     // n_pool counts the stored queries that are usable
     int32_t      n_echo;
     int32_t      echo[SFI_MAX_ECHO]; // ascending
-    int32_t      reply_query;        // which of the reply's stored queries a fast step replaces, or kNotStored
-    int32_t      n_coded;            // rows whose codes are current as a slow step begins, in whole blocks
-    float        mean_need;          // over all layers, by which they share the scout's rows; 0 shares them evenly
-    int32_t      sparse_begin;       // the positions of a batch's tokens that may be read sparsely
+    int32_t      reply_query;  // in the ring: where a fast step's goes, or kNotStored; the first that a slow one hears
+    int32_t      n_coded;      // rows whose codes are current as a slow step begins, in whole blocks
+    float        mean_need;    // over all layers, by which they share the scout's rows; 0 shares them evenly
+    int32_t      sparse_begin; // the positions of a batch's tokens that may be read sparsely
     int32_t      sparse_end;
 
     // Where the query at `position`, one of this step's, is stored.
@@ -94,7 +99,8 @@ struct Step {
 
     // Where probes 1 to selector.n_pool are: a new selection hears the prompt, and a refresh hears the reply.
     SFI_HOST_DEVICE int probe_at(int probe) const {
-        return n_held == 0 ? (n_rows - 1 - probe) % SFI_MAX_POOL : SFI_MAX_POOL + probe - 1;
+        return n_held == 0 ? (n_rows - 1 - probe) % SFI_MAX_POOL
+                           : SFI_MAX_POOL + (reply_query + probe - 1) % kReplyQueries;
     }
 };
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +12,7 @@ from sfi_gguf.chat.events import FinishReason, Piece, Reasoning, Result, Text, T
 from sfi_gguf.chat.forecast import Forecast
 from sfi_gguf.chat.output.writer import Writer
 from sfi_gguf.chat.reply import UNSTARTED, Channel, Progress
+from sfi_gguf.engine.drafting import Drafting
 from sfi_gguf.errors import ModelError
 from sfi_gguf.kv.slots import Slot, Slots
 
@@ -26,6 +28,7 @@ class Turn:
         self._slots = slots
         self._slot = slot
         self._context = slot.context
+        self._drafting = Drafting(slot.context)
         self._tokens = list(prompt)  # and then the reply
         self._channel = channel
         self._pause = pause
@@ -34,7 +37,10 @@ class Turn:
     def run(self, writer: Writer, max_tokens: int | None, began: float, *, starts_turn: bool) -> Result:
         n_prompt, n_cached, before = len(self._tokens), len(self._context.tokens), self._context.stats
         self._channel.put(Progress(0, n_prompt - n_cached))
-        result = self._write(writer, max_tokens, began) if self._read(starts_turn) else UNSTARTED
+        try:
+            result = self._write(writer, max_tokens, began) if self._read(starts_turn) else UNSTARTED
+        finally:
+            self._drafting.settle()
         return replace(result, prompt_tokens=n_prompt, cached_tokens=n_cached, sfi=self._context.stats - before)
 
     def _read(self, starts_turn: bool) -> bool:
@@ -58,7 +64,8 @@ class Turn:
             self._emit(writer.feed(token))
             if writer.stopped:
                 break
-            if cut := "length" if n_written == max_tokens else self._advance(token):
+            n_left = max_tokens - n_written if max_tokens else sys.maxsize
+            if cut := self._advance(token, n_left) if n_left else "length":
                 finish = cut
                 break
             token = writer.sample(self._context.ctx)
@@ -81,8 +88,8 @@ class Turn:
         for piece in pieces:
             self._channel.put(piece)
 
-    def _advance(self, token: int) -> FinishReason | None:
-        """Evaluates the token just written, or says why the reply ends with it."""
+    def _advance(self, token: int, n_left: int) -> FinishReason | None:
+        """Evaluates the token just written, which `n_left` may follow, or says why the reply ends with it."""
         self._tokens.append(token)
         self._pause()
         if self._channel.cancelled.value:
@@ -95,4 +102,5 @@ class Turn:
             return "context"
         if len(self._context.tokens) < len(self._tokens) - 1:  # it has moved to other KV types
             return None if self._read(starts_turn=True) else "cancelled"
-        return None if self._context.step([token], self._channel.cancelled) else "cancelled"
+        room = min(n_left, self._slots.room(self._slot) - len(self._tokens)) - 1  # the last token is not evaluated
+        return None if self._drafting.step(token, room, self._channel.cancelled) else "cancelled"

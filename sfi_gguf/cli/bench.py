@@ -11,6 +11,7 @@ from sfi_gguf.cli.terminal import printable, progress_bar
 from sfi_gguf.errors import InputError
 
 SHAPES = ("qwen3-0.6b", "qwen3-4b", "llama-8b")
+TASKS = ("quote", "edit", "json", "summary", "story")
 
 
 def add_parser(subparsers: options.Subparsers) -> None:
@@ -32,6 +33,9 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--batch", type=options.list_of(options.int_between(0, 512)), default=(64,), metavar="N,...",
         help="prompt batches to time; 0 for none (default: 64)")  # fmt: skip
     add("--read", choices=("none", "ours", "all"), default="none", help="who really reads the prompt (default: none)")
+    add("--tasks", type=options.list_of(options.one_of(*TASKS)), default=(), metavar="NAME,...",
+        help=f"instead, let MODEL write freely, with drafts and without: {', '.join(TASKS)}")  # fmt: skip
+    add("--seed", type=options.seed, default=0, metavar="N", help="of the tasks (default: 0)")
     add("--text", metavar="FILE", help="the text to decode (default: Python's documentation)")
     add("-n", "--tokens", type=options.positive_int, default=500, metavar="N", help="steps in a turn (default: 500)")
     add("--rounds", type=options.positive_int, default=2, metavar="N", help="turns for each engine (default: 2)")
@@ -49,14 +53,16 @@ def _plot_path(text: str) -> Path:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.tasks and (args.model is None or args.plot):
+        raise InputError("--tasks needs a real MODEL, and draws no --plot")
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib: pip install matplotlib")
 
     from sfi_gguf.engine.host import default_threads
     from sfi_gguf.measure import corpus
+    from sfi_gguf.measure.bench import replies, shapes
     from sfi_gguf.measure.bench import report as bench_report
     from sfi_gguf.measure.bench import run as bench
-    from sfi_gguf.measure.bench import shapes
     from sfi_gguf.models import resolve
 
     text = corpus.prose_from(args.text)
@@ -69,8 +75,13 @@ def run(args: argparse.Namespace) -> None:
         else:
             model = resolve(args.model)
         with progress_bar() as progress:
-            report = bench.run(model, text, benchmark, Path(folder), progress)
+            if args.tasks:
+                writing = options.filled(replies.Writing, args, threads=threads)
+                report = replies.run(model, text, writing, Path(folder), progress)
+            else:
+                report = bench.run(model, text, benchmark, Path(folder), progress)
 
-    print(json.dumps(report, indent=1) if args.json else printable(bench_report.render(report)))
+    render = bench_report.render_replies if args.tasks else bench_report.render
+    print(json.dumps(report, indent=1) if args.json else printable(render(report)))
     if args.plot:
         bench_report.plot(report, args.plot)

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "Qwen/Qwen3-4B-GGUF:Q4_K_M"
 DEFAULT_SIZE = "about 2.5 GB"
 CACHE_GB = 10
+MAX_DRAFT = 15  # as in SfiConfig, which is slow to import
 
 
 def add_model_name(parser: argparse.ArgumentParser, default: str) -> None:
@@ -47,6 +49,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("-ctv", "--cache-type-v", type=kv_type, metavar="TYPE", help="the same for values")
     add("--attention", choices=("sfi", "fast", "dense", "stock"), default="sfi",
         help="fast is quicker than sfi and less exact; dense is exact; stock is llama.cpp's")  # fmt: skip
+    add("--draft", "--draft-max", "--draft-n", type=options.int_between(0, 2**31 - 1), default=MAX_DRAFT, metavar="N",
+        help=f"tokens to guess from the context, at most; 0 is off (default and limit: {MAX_DRAFT})")  # fmt: skip
     add("--rope-scaling", choices=("none", "linear", "yarn"), help="default: the model's")
     add("--rope-scale", type=options.float_between(0.01, 1024), metavar="X", help="stretch the context X times")
     add("--yarn-orig-ctx", type=or_default(count, "0"), metavar="N", help="the length that YaRN stretches")
@@ -106,6 +110,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
     template = read_document(args.chat_template_file) if args.chat_template_file else None
     name = name or model_name(args)
     configs = {"sfi": SfiConfig(), "fast": SfiConfig.fast(), "dense": SfiConfig.dense(), "stock": None}
+    sfi = sfi or configs[args.attention]
     with download_bar() as on_download, _naming_ollama():
         return Model(
             _default_model() if name is None else name,
@@ -114,7 +119,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
             n_gpu_layers=args.gpu_layers,
             type_k=args.cache_type_k,
             type_v=args.cache_type_v,
-            sfi=sfi or configs[args.attention],
+            sfi=sfi and replace(sfi, draft=min(args.draft, MAX_DRAFT)),
             rope_scaling=args.rope_scaling,
             rope_scale=args.rope_scale,
             yarn_orig_ctx=args.yarn_orig_ctx,

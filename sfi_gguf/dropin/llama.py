@@ -8,12 +8,16 @@ import operator
 import os
 from collections.abc import Generator, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
+
+import numpy as np
 
 from sfi_gguf._llama_cpp import llama as upstream
 from sfi_gguf.dropin.state import FORMAT_VERSION, check_state
 from sfi_gguf.engine import backend, host
 from sfi_gguf.engine.context import Context, DecodeError
+from sfi_gguf.engine.drafting import Drafting
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.engine.unused_gpu import notice_unused_gpu
 from sfi_gguf.errors import ModelError, StateError
@@ -43,7 +47,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
             kwargs[name] = kwargs.get(name) or host.default_threads()
         self._sfi = sfi
         self._prompt_is_next = False
-        self._drafts = sfi is not None and kwargs.get("draft_model") is not None
+        self._drafting: Drafting | None = None  # while `generate` runs
         with upstream.suppress_stdout_stderr(disable=kwargs.get("verbose", True)):
             backend.cpu_variant()  # llama.cpp would abort without one
         super().__init__(os.fspath(model_path), **kwargs)
@@ -54,16 +58,17 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         if sfi is not None and self._context.off_reason is not None:
             expected = kwargs.get("vocab_only") or kwargs.get("embedding")
             _log.log(logging.INFO if expected else logging.WARNING, "SFI is off: %s", self._context.off_reason)
+        if self.draft_model is not None and (reason := self.sfi_stats.draft_reason):
+            _log.warning("draft_model is not used: %s; sfi=None leaves it to upstream", reason)
 
     def _init_from_model(self, model: int, params: Any) -> int | None:
         """Upstream's hook. It owns the context from here on, and frees it."""
         piece = partial(self._model.token_to_piece, special=True)
         try:
-            self._context = Context(model, params, None if self._drafts else self._sfi, piece, quiet=False)
+            self._context = Context(model, params, self._sfi, piece, quiet=False)
         except ModelError:
             return None  # upstream raises its own error
-        if self._drafts:
-            self._context.off_reason = "a draft model decodes in batches"
+        self._checks_drafts = self._context.off_reason is None  # or upstream does
         return self._context.ctx
 
     @property
@@ -76,7 +81,10 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         self._check_open()
         is_step = len(tokens) == 1 and not self._prompt_is_next and 0 <= tokens[0] < self._n_vocab
         self._prompt_is_next, context = False, self._context
-        if not context.follow(self._input_ids, edited=not is_step):
+        drafting = self._drafting
+        if drafting and not (is_step and drafting.n_tokens == self.n_tokens):
+            drafting.settle()
+        if not (drafting and drafting.is_ahead) and not context.follow(self._input_ids, edited=not is_step):
             tokens, is_step, self.n_tokens = [*self._input_ids.tolist(), *tokens], False, 0
         reads_sparsely = self._sfi is not None and self._sfi.reads_sparsely and not self._logits_all
         if not reads_sparsely and context.first_sparse is not None:  # in a state that another configuration saved
@@ -89,7 +97,9 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         for start in range(0, len(tokens), self.n_batch):
             batch = [operator.index(token) for token in tokens[start : start + self.n_batch]]
             try:
-                if is_step:
+                if is_step and drafting:
+                    drafting.step(batch[0], self.n_ctx() - end)
+                elif is_step:
                     context.step(batch)
                 else:
                     to_come = end - self.n_tokens - len(batch)
@@ -106,14 +116,19 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         """Generate tokens after a prompt, as `llama_cpp.Llama.generate` does."""
         # After a cache hit, what is left of the prompt may be a single token.
         self._prompt_is_next = True
+        self._settle()
+        drafting = self._drafting = Drafting(self._context, None if self.draft_model is None else self._ask_draft_model)
         try:
             yield from super().generate(tokens, *args, **kwargs)
         finally:
-            self._prompt_is_next = False
+            if self._drafting is drafting:  # an abandoned generator may be closed during a later one
+                self._settle()
+                self._prompt_is_next, self._drafting = False, None
 
     def save_state(self) -> Any:
         """Copy the tokens and the KV cache. The selection is not saved: the next step makes a new one."""
         self._check_open()
+        self._settle()
         if not (data := self._context.to_bytes()):
             raise StateError("llama.cpp could not copy the KV cache")
         state = upstream.LlamaState(
@@ -131,6 +146,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         """
         self._check_open()
         check_state(state, self.n_ctx(), self._n_vocab)
+        self._settle()
         tokens = [int(token) for token in state.input_ids[: state.n_tokens]]
         first_sparse = getattr(state, "sfi_first_sparse", None)
         if not self._context.from_bytes(bytes(state.llama_state), state.llama_state_size, tokens, first_sparse):
@@ -147,8 +163,17 @@ class Llama(upstream.Llama):  # type: ignore[misc]
 
     def close(self) -> None:
         """Free the model."""
+        self._drafting = None
         if hasattr(self, "_stack"):  # __del__ also runs after a refused argument
             super().close()
+
+    def _settle(self) -> None:
+        if self._drafting:
+            self._drafting.settle()
+
+    def _ask_draft_model(self, tokens: list[int]) -> list[int]:
+        draft = map(int, self.draft_model(np.array(tokens, np.intc)))
+        return list(takewhile(range(self._n_vocab).__contains__, draft))
 
     def _check_open(self) -> None:
         if self.ctx is None:

@@ -41,7 +41,7 @@ class ContextConfig:
         params.n_ctx = size
         # A CPU gains little from a larger batch, and a cancelled one is lost.
         params.n_batch = params.n_ubatch = self.n_batch or (512 if self.on_gpu else 128)
-        params.n_outputs_max = self.n_outputs
+        params.n_outputs_max = min(max(self.n_outputs, 1 + self.sfi.draft if self.sfi else 1), params.n_batch)
         params.n_threads = params.n_threads_batch = self.n_threads
         params.swa_full = False
         params.type_k, params.type_v = KV_TYPES[kv_types.k], KV_TYPES[kv_types.v]

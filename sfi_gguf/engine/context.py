@@ -21,7 +21,7 @@ from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.engine.stepper import Stepper
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import ModelError
-from sfi_gguf.policy import Kind, SfiConfig, Vocabulary
+from sfi_gguf.policy import Costs, Kind, SfiConfig, Vocabulary
 
 Cancel = ctypes.c_int32  # a flag that any thread may set
 Logits = npt.NDArray[np.float32]
@@ -50,6 +50,7 @@ class Context:
         self.first_sparse: int | None = None  # the first of them that was read sparsely
         self.checkpoints = Checkpoints()
         self.native_seconds = 0.0  # inside llama_decode
+        self.draft_costs = Costs()
         self._model = model
         self._quiet = quiet
         self._vocabulary = Vocabulary(piece)
@@ -69,6 +70,11 @@ class Context:
     @property
     def status(self) -> native.Status:
         return self._stepper.status if self._stepper else native.Status()
+
+    @property
+    def longest_draft(self) -> int:
+        stepper = self._stepper
+        return min(stepper.config.draft, self._most_steps - 1) if stepper and not stepper.draft_reason else 0
 
     def footprint(self) -> native.Footprint:
         native.get_footprint(self.ctx, footprint := native.Footprint())
@@ -130,15 +136,25 @@ class Context:
             self._stepper.restart()
         return done
 
-    def step(self, tokens: Sequence[int], cancel: Cancel | None = None) -> list[Kind]:
+    def step(self, tokens: Sequence[int], cancel: Cancel | None = None, draft: Sequence[int] = ()) -> list[Kind]:
         """Evaluates a reply's next tokens in one batch, each with the step that it would take alone and with logits.
 
-        Returns a kind for each that it took: those up to the first slow step, or none if it was cancelled.
+        Returns a kind for each that it took: those up to the first slow step, or none if it was cancelled. A `draft`,
+        of `longest_draft` at most, follows one token and ends before a slow step.
         """
-        n = self._stepper.plan(self.tokens, tokens) if self._stepper else len(tokens)
-        if not self._decode(tokens[:n], None if self._recurrent else cancel, n_logits=n):
+        start = len(self.tokens)
+        n = self._stepper.plan(self.tokens, tokens, draft) if self._stepper else len(tokens)
+        if not self._decode([*tokens, *draft][:n], None if self._recurrent else cancel, n_logits=n):
             return []
-        return self._stepper.record() if self._stepper else [Kind.DENSE] * n
+        kinds = self._stepper.record() if self._stepper else [Kind.DENSE] * n
+        del self.tokens[start + len(kinds) :]
+        return kinds
+
+    def take_back(self, n: int) -> None:
+        """The last `n` tokens of the last step's draft. Unlike a rewind, this keeps the selection."""
+        assert self._stepper is not None
+        del self.tokens[len(self.tokens) - n :]
+        self._stepper.take_back(len(self.tokens), n)
 
     def logits(self, index: int = -1) -> Logits:
         """After a token of the last batch. A view, good until the next one."""
@@ -242,8 +258,9 @@ class Context:
                 "try a smaller context, fewer GPU layers or another KV type"
             )
         if self.sfi and not self.off_reason:
-            self._stepper = Stepper(self.ctx, self.sfi, self._vocabulary)
+            self._stepper = Stepper(self.ctx, self.sfi, self._vocabulary, is_hybrid=self._recurrent)
         self.n_batch: int = params.n_batch
+        self._most_steps: int = min(llama_cpp.llama_n_ubatch(self.ctx), params.n_outputs_max or params.n_batch)
         self.flash_attn = bool(self._stepper or params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED)
         self._types = params.type_k, params.type_v
         self._memory = llama_cpp.llama_get_memory(self.ctx)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-_COUNTERS = ("fast_steps", "slow_steps", "dense_steps", "rows_read", "rows_total")
+_COUNTERS = ("fast_steps", "slow_steps", "dense_steps", "rows_read", "rows_total", "drafted", "accepted")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,11 +15,14 @@ class SfiStats:
         fast_steps: Steps that read only sink, selected, recent and echo rows.
         slow_steps: Steps that read every row and refreshed the selection.
         dense_steps: Prompt batches, and steps in a context that fits the budget.
-        rows_read: KV rows that one-token steps read, for each KV head of a global layer.
+        rows_read: KV rows that steps read, for each KV head of a global layer. Rejected drafts count too.
         rows_total: KV rows that dense attention would have read in those steps.
+        drafted: Tokens that were guessed, and checked in a batch of steps.
+        accepted: Those of them that were then sampled. Only they count among the steps.
         kernel: Where the op runs: "cuda", a CPU's "avx512", "avx2", "neon" or "plain", or with partial offload both,
             as in "cuda+avx2". None if upstream's attention runs.
         reason: Why no step can be fast, or None if SFI is on.
+        draft_reason: Why a model that SFI covers makes no drafts, or None.
     """
 
     fast_steps: int = 0
@@ -27,8 +30,11 @@ class SfiStats:
     dense_steps: int = 0
     rows_read: int = 0
     rows_total: int = 0
+    drafted: int = 0
+    accepted: int = 0
     kernel: str | None = None
     reason: str | None = None
+    draft_reason: str | None = None
 
     @property
     def rows_read_share(self) -> float:

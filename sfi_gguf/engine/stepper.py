@@ -9,19 +9,35 @@ from sfi_gguf.engine import native
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.policy import Kind, Schedule, SfiConfig, Vocabulary, reading
 
+_SCATTERED = "the KV cache was shifted or has gaps; reset the model to use SFI again"
+
 
 class Stepper:
     """The Python side of one context that SFI accepted. After each decode, call `record` or `restart`."""
 
-    def __init__(self, ctx: int, config: SfiConfig, vocabulary: Vocabulary) -> None:
+    def __init__(self, ctx: int, config: SfiConfig, vocabulary: Vocabulary, *, is_hybrid: bool) -> None:
         self.config = config
         self.status = native.Status()
         self._ctx = ctx
         self._vocabulary = vocabulary
         self._kernel: str = native.get_kernel(ctx).decode()
+        self._is_hybrid = is_hybrid
         self._planned: list[Kind] = []
+        self._n_guessed = 0  # of the planned steps
+        self._drafted = self._rejected = 0
         self._schedule: Schedule | None = None
         self.restart()
+
+    @property
+    def draft_reason(self) -> str | None:
+        """Why there are no drafts."""
+        if not self.config.draft:
+            return "the configuration asks for none"
+        if self._is_hybrid:
+            return "a recurrent state cannot be taken back without evaluating the accepted tokens again"
+        if "cuda" in self._kernel:
+            return "the CUDA op takes one token at a time"
+        return _SCATTERED if self.status.scattered else None
 
     def restart(self) -> None:
         """The history or the configuration changed other than by a step."""
@@ -33,38 +49,57 @@ class Stepper:
     def sparse_positions(self, start: int, end: int) -> range:
         return reading.sparse_positions(self._config_in_use, start, end)
 
-    def plan(self, history: list[int], tokens: Sequence[int]) -> int:
-        """Plans a step for the first of `tokens`, and returns for how many.
+    def plan(self, history: list[int], tokens: Sequence[int], draft: Sequence[int] = ()) -> int:
+        """Plans a step for the first of `tokens` and then of `draft`, and returns for how many.
 
-        A slow step is the last, since the plans after it depend on the selection that it makes.
+        A slow step is the last, since the plans after it depend on the selection that it makes. A drafted token never
+        takes one, since that could not be taken back.
         """
         config = self._config_in_use
         if self._schedule is None or len(self._schedule) != len(history):
             self._schedule = Schedule(config, self._vocabulary, list(history))
-        plans, self._planned = (native.Plan * len(tokens))(), []
-        for plan, token in zip(plans, tokens, strict=True):
-            if self._planned:
-                self._schedule.record(self._planned[-1], self.status.recent_start)
-            kind, echo = self._schedule.plan(token)
-            plan.kind, plan.selector, plan.n_echo = kind, selector(config, len(self._schedule)), len(echo)
+        schedule, plans, self._planned = self._schedule, (native.Plan * (len(tokens) + len(draft)))(), []
+        for plan, token in zip(plans, [*tokens, *draft], strict=True):
+            if len(self._planned) >= len(tokens) and schedule.kind_of(token) == Kind.SLOW:
+                break
+            kind, echo = schedule.plan(token)
+            plan.kind, plan.selector, plan.n_echo = kind, selector(config, len(schedule)), len(echo)
             plan.echo[: len(echo)] = echo
             self._planned.append(kind)
             if kind == Kind.SLOW:
                 break
+            schedule.record(kind, self.status.recent_start)
+        self._n_guessed = max(len(self._planned) - len(tokens), 0)
         native.set_plans(self._ctx, plans, len(self._planned))
         return len(self._planned)
 
     def record(self) -> list[Kind]:
-        """The steps that ran. The native side has the last word: a fast step that would be stale is a slow one."""
+        """The steps that ran. The native side has the last word: a fast step that would be stale is a slow one.
+
+        A draft that followed such a step is taken back.
+        """
         assert self._schedule is not None
         before = list(self.status.steps)
         native.get_status(self._ctx, self.status)
-        kinds = [*self._planned[:-1], Kind(self.status.last_kind)]
-        if any(self.status.steps[kind] - before[kind] != kinds.count(kind) for kind in Kind):
-            self.restart()
-            raise RuntimeError("the batch did not take the steps that were planned")
-        self._schedule.record(kinds[-1], self.status.recent_start)
+        self._drafted += self._n_guessed
+        kinds = self._planned
+        as_planned = all(self.status.steps[kind] - before[kind] == kinds.count(kind) for kind in Kind)
+        if not as_planned:
+            if len(kinds) - self._n_guessed > 1:
+                self.restart()
+                raise RuntimeError("the batch did not take the steps that were planned")
+            self.take_back(len(self._schedule) - self._n_guessed, self._n_guessed)
+            kinds = [Kind(self.status.last_kind)]
+        if not as_planned or kinds[-1] == Kind.SLOW:
+            self._schedule.record(kinds[-1], self.status.recent_start)
         return kinds
+
+    def take_back(self, n_kept: int, n_drafted: int) -> None:
+        native.take_back(self._ctx, n_kept)
+        native.get_status(self._ctx, self.status)
+        self._rejected += n_drafted
+        if self._schedule is not None:
+            self._schedule.take_back(n_drafted)
 
     def stats(self) -> SfiStats:
         """As of the last decode, so that it can be read from any thread, and after the context is closed."""
@@ -73,15 +108,18 @@ class Stepper:
         if not self.config.sparse:
             reason = "the configuration asks for dense attention"
         elif status.scattered:
-            reason = "the KV cache was shifted or has gaps; reset the model to use SFI again"
+            reason = _SCATTERED
         return SfiStats(
             fast_steps=status.steps[Kind.FAST],
             slow_steps=status.steps[Kind.SLOW],
             dense_steps=status.steps[Kind.DENSE],
             rows_read=status.rows_read,
             rows_total=status.rows_total,
+            drafted=self._drafted,
+            accepted=self._drafted - self._rejected,
             kernel=self._kernel,
             reason=reason,
+            draft_reason=self.draft_reason,
         )
 
 

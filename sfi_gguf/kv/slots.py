@@ -68,6 +68,10 @@ class Slots:
             self._resize(slot, shape)
         return slot
 
+    def room(self, slot: Slot) -> int:
+        """The most tokens for which `reserve` leaves the context as it is."""
+        return min(slot.shape.size, self._capacity.n_ctx, self._capacity.limits[slot.shape.types])
+
     def reserve(self, slot: Slot, n_tokens: int) -> bool:
         """Grows the context to hold `n_tokens`, and empties it if that takes other KV types. False past the limit."""
         if n_tokens > self._capacity.n_ctx:

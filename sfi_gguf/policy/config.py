@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+MAX_DRAFT = 15
 _MAX_ROWS = 1 << 24
 
-# The native limits in sfi.h bound echo, look_ahead, pool and queries.
+# The native limits in sfi.h bound echo, look_ahead, pool, queries and draft.
 _RANGES = {
     "sink": (0, _MAX_ROWS),
     "recent": (0, _MAX_ROWS),
@@ -19,6 +20,7 @@ _RANGES = {
     "look_ahead": (0, 256),
     "pool": (0, 16),
     "queries": (1, 8),
+    "draft": (0, MAX_DRAFT),
 }
 _ROWS_PER_SELECTED, _ROWS_PER_SCOUTED, _MIN_SCOUTED = 16, 16, 256
 _WITHOUT_SCOUT = {"min_selected": 1536, "max_selected": 4096, "min_span": 16, "max_span": 64, "pool": 16, "scout": 0}
@@ -52,6 +54,7 @@ class SfiConfig:
         refine: Run the published prior, fusion, Soft-NMS and head exclusivity.
         sparse: False makes every step and every reading dense.
         sparse_reading: Read the middle of a long prompt sparsely. False reads all of it densely, and so does `scout=0`.
+        draft: The most tokens that are guessed from the context and checked with a step. 0 turns drafts off.
     """
 
     sink: int = 4
@@ -68,6 +71,7 @@ class SfiConfig:
     refine: bool = False
     sparse: bool = True
     sparse_reading: bool = True
+    draft: int = MAX_DRAFT
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -97,12 +101,13 @@ class SfiConfig:
 
     def __setstate__(self, state: dict[str, int]) -> None:
         """A field that a pickle lacks is of a part that its configuration did not have."""
-        self.__dict__.update({"queries": 1, "scout": 0, "sparse_reading": True, **state})
+        draft = 0 if state.get("refine") else MAX_DRAFT  # drafts are no part of the method, but `paper` has none
+        self.__dict__.update({"queries": 1, "scout": 0, "sparse_reading": True, "draft": draft, **state})
 
     @classmethod
     def paper(cls) -> SfiConfig:
         """The published method, with the authors' LongBench constants."""
-        return cls(min_selected=2016, max_selected=2016, echo=0, scout=0, look_ahead=0, queries=1, refine=True)
+        return cls(min_selected=2016, max_selected=2016, echo=0, scout=0, look_ahead=0, queries=1, refine=True, draft=0)
 
     @classmethod
     def fast(cls) -> SfiConfig:

@@ -28,9 +28,9 @@ class Plan(NamedTuple):
 
 
 class Schedule:
-    """One run of one-token steps over a history that only grows. Any other change calls for a new schedule.
+    """One run of steps. Any change to the history but an append or `take_back` calls for a new schedule.
 
-    Call `plan` before each step and `record` after it.
+    Call `plan` and `record` for each step, and `record` again if it ran otherwise.
     """
 
     def __init__(self, config: SfiConfig, vocabulary: Vocabulary, history: list[int]) -> None:
@@ -38,7 +38,6 @@ class Schedule:
         self._vocabulary = vocabulary
         self._tokens = history
         self._echo = Echo(first_candidate=config.sink, max_rows=config.echo)
-        self._n_folded = 0
         self._span: int | None = None  # steps since the last slow one; None while there is no selection
         self._recent_start = 0
 
@@ -47,13 +46,16 @@ class Schedule:
 
     def plan(self, token: int) -> Plan:
         """Append the token that is about to be fed, and plan its step."""
-        config = self._config
+        kind = self.kind_of(token)
         self._tokens.append(token)
-        if not config.sparse or len(self._tokens) <= config.budget(len(self._tokens)):
-            return Plan(Kind.DENSE)
-        if self._span is None or self._is_due(self._span + 1):
-            return Plan(Kind.SLOW)
-        return Plan(Kind.FAST, self._echo_rows())
+        return Plan(kind, self._echo_rows() if kind == Kind.FAST else ())
+
+    def kind_of(self, token: int) -> Kind:
+        """The step that `plan` would give it."""
+        config, n_rows = self._config, len(self._tokens) + 1
+        if not config.sparse or n_rows <= config.budget(n_rows):
+            return Kind.DENSE
+        return Kind.SLOW if self._span is None or self._is_due(self._span + 1, token) else Kind.FAST
 
     def record(self, kind: Kind, recent_start: int) -> None:
         """Take note of the step that really ran, which is slow where a fast one would have been stale."""
@@ -64,14 +66,22 @@ class Schedule:
         else:
             self._span = None
 
-    def _is_due(self, span: int) -> bool:
+    def take_back(self, n: int) -> None:
+        """Forget the last `n` tokens, whose steps were recorded and were not slow."""
+        del self._tokens[len(self._tokens) - n :]
+        self._echo.truncate(len(self._tokens))
+        if self._span is not None:
+            self._span -= n
+
+    def _is_due(self, span: int, token: int) -> bool:
         if span >= self._config.max_span:
             return True
-        return span >= self._config.min_span and self._vocabulary.is_boundary(self._tokens[-_MARK_TOKENS:])
+        return span >= self._config.min_span and self._vocabulary.is_boundary(
+            [*self._tokens[1 - _MARK_TOKENS :], token]
+        )
 
     def _echo_rows(self) -> Sequence[int]:
         if not self._config.echo:
             return ()
-        self._echo.extend(map(self._vocabulary.fold, self._tokens[self._n_folded :]))
-        self._n_folded = len(self._tokens)
+        self._echo.extend(map(self._vocabulary.fold, self._tokens[len(self._echo) :]))
         return self._echo.rows(self._recent_start)

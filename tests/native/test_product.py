@@ -1,6 +1,7 @@
 """The weights' product against float64, on every instruction set and under the sanitizers."""
 
 from contextlib import closing
+from itertools import product
 
 import kernel_runner
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf.quants import dequantize, quantize
 
-TYPES = ("q8_0", "q4_0x8", "q4_kx8")
+TYPES = ("q8_0", "q4_0x8", "q4_kx8", "q6_k")
+X86 = ("avx2", "avx512")
 
 
 @pytest.fixture(scope="module", params=kernel_runner.PARAMS)
@@ -32,7 +34,7 @@ def six_bits(scales, offsets):
 
 
 def make_weights(name, values, rng):
-    """The bytes as upstream lays them out, and the numbers that they stand for. Q4_K's are random, within `values`."""
+    """The bytes as upstream lays them out, and the numbers that they stand for. The K types' are random."""
     n_rows, n_columns = values.shape
     if name == "q8_0":
         stored = quantize(values, Type.Q8_0)
@@ -44,6 +46,13 @@ def make_weights(name, values, rng):
         return np.concatenate(parts, axis=-1), dequantize(stored, Type.Q4_0)
 
     shape = (n_rows, n_columns // 256)
+    if name == "q6_k":
+        quants = rng.integers(0, 256, (*shape, 208), np.uint8)
+        if values.std() == 0:
+            quants[..., :192], quants[..., 192:] = 0xFF, 0x80
+        units = (rng.uniform(1, 2, (*shape, 1)) * 1e-3).astype(np.float16).view(np.uint8)
+        stored = np.concatenate([quants, units], axis=-1).reshape(n_rows, -1)
+        return stored, dequantize(stored, Type.Q6_K)
     units = (rng.uniform(1, 2, (*shape, 2)) * (1e-3, 8e-3)).astype(np.float16).view(np.uint8)
     scales, offsets = rng.integers(0, 64, (2, *shape, 8), np.uint8)
     quants = rng.integers(0, 256, (*shape, 128), np.uint8) | np.uint8(0xFF * (values.std() == 0))
@@ -54,10 +63,10 @@ def make_weights(name, values, rng):
     return np.concatenate(parts, axis=-1), dequantize(plain.reshape(n_rows, -1), Type.Q4_K)
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", TYPES[:3])
 @pytest.mark.parametrize(
     ("n_rows", "n_columns", "n_tokens", "threads"),
-    [(8, 256, 16, 1), (72, 576, 37, 3), (40, 1024, 300, 2), (136, 32, 65, 8)],
+    [(8, 256, 17, 1), (72, 576, 37, 3), (40, 1024, 300, 2), (136, 32, 65, 8)],
 )
 def test_it_errs_no_more_than_upstreams_rounding_of_the_tokens(runner, name, n_rows, n_columns, n_tokens, threads):
     rng = np.random.default_rng(n_rows)
@@ -74,8 +83,27 @@ def test_it_errs_no_more_than_upstreams_rounding_of_the_tokens(runner, name, n_r
 
 
 @pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize(("n_rows", "n_columns", "threads"), [(8, 32, 1), (72, 576, 3), (40, 224, 8), (1200, 1024, 2)])
+def test_a_few_tokens_get_the_bits_that_each_would_get_alone(runner, name, n_rows, n_columns, threads):
+    if runner.kernel not in X86:
+        pytest.skip("a few tokens go to upstream's kernels")
+    rng = np.random.default_rng(n_rows)
+    n_columns += -n_columns % 256 if "_k" in name else 0
+    stored, weights = make_weights(name, rng.standard_t(4, (n_rows, n_columns)).astype(np.float32), rng)
+    x = rng.normal(size=(16, n_columns)).astype(np.float32)
+
+    ours = runner.multiply(TYPES.index(name), stored, n_rows, x, threads)
+    exact = x.astype(np.float64) @ weights.T
+    assert np.std(ours - exact) < (5e-5 if name == "q8_0" else 8e-3) * np.std(exact)  # 16 bits of a token, or 8
+    for some in (np.s_[5:6], np.s_[3:10]):
+        np.testing.assert_array_equal(runner.multiply(TYPES.index(name), stored, n_rows, x[some], 1), ours[some])
+
+
+@pytest.mark.parametrize(("name", "repeats"), [*product(TYPES, [1]), *product(TYPES[:3], [6])])
 @pytest.mark.parametrize("weight", [1, -1, 0])
-def test_sums_do_not_overflow_on_aligned_operands_and_zeros_stay_finite(runner, name, weight):
+def test_sums_do_not_overflow_on_aligned_operands_and_zeros_stay_finite(runner, name, repeats, weight):
+    if name == "q6_k" and runner.kernel not in X86:
+        pytest.skip("it goes to upstream's kernels")
     stored, weights = make_weights(name, np.full((8, 512), weight, np.float32), np.random.default_rng(0))
-    x = np.repeat([[3.0], [-3.0], [0.0]], 512, axis=1)
+    x = np.repeat([[3.0], [-3.0], [0.0]] * repeats, 512, axis=1)
     np.testing.assert_allclose(runner.multiply(TYPES.index(name), stored, 8, x, 2), x @ weights.T, rtol=2e-3, atol=1e-6)

@@ -54,6 +54,33 @@ def render(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def render_replies(report: dict[str, Any]) -> str:
+    lines = [
+        f"{report['model']} on {report['cpu']}, {report['threads']} threads. Speeds are in tokens a second, and leave "
+        "out replies that loop. Stock's is worked out from its batches' times, with its best n-gram drafts."
+    ]
+    heading = ["temp", "loop", "same", "tokens", "accepted", "drafts", "draft=0", "ratio", "stock"]
+    for depth in report["depths"]:
+        rows = [[f"{depth['depth']:,} tokens", *heading]]
+        rows += [
+            [
+                row["task"],
+                f"{row['temperature']:g}",
+                f"{row['loops']} of {row['replies']}",
+                f"{row['same']} of {row['replies']}",
+                str(row["tokens"]),
+                f"{row['accepted']} of {row['drafted']}",
+                _optional(row["tokens_per_second"], ".1f"),
+                _optional(row["without_drafts"], ".1f"),
+                _optional(row["ratio"], ".2f"),
+                _optional(row["stock_with_drafts"], ".1f"),
+            ]
+            for row in depth["tasks"]
+        ]
+        lines += ["", tabulate(rows, "firstrow", stralign="right", colalign=["left"], disable_numparse=True)]
+    return "\n".join(lines)
+
+
 def plot(report: dict[str, Any], path: Path) -> None:
     """Decoding speed against context length."""
     from matplotlib.figure import Figure

@@ -1,0 +1,130 @@
+"""The benchmark of drafts: a `Model` writes freely with them and without, in turns. Forced text has no acceptance."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from sfi_gguf.chat.events import Result
+from sfi_gguf.chat.model import Model
+from sfi_gguf.engine import backend
+from sfi_gguf.engine.config import ContextConfig
+from sfi_gguf.engine.weights import Weights
+from sfi_gguf.errors import InputError
+from sfi_gguf.measure.bench import machine, stock_drafts
+from sfi_gguf.measure.bench.requests import MAKERS
+from sfi_gguf.measure.eval.estimates import looping
+from sfi_gguf.measure.eval.turns import Turns
+from sfi_gguf.measure.loading import check_memory
+from sfi_gguf.models import check_model
+from sfi_gguf.policy import SfiConfig
+
+FORMAT_VERSION = 1
+TEMPERATURES = (0.0, 0.8)
+
+_LOOP_WINDOW = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Writing:
+    depths: tuple[int, ...]
+    tasks: tuple[str, ...]
+    threads: int
+    tokens: int  # the most in a reply
+    rounds: int  # requests for each task
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: list[int]
+    reply: list[int]  # without drafts
+    plain: Result
+    drafted: Result
+    loops: bool  # either of them
+
+
+def run(
+    model: Path, text: str, writing: Writing, scratch: Path, progress: Callable[[str, float], None]
+) -> dict[str, Any]:
+    """The report that `--json` prints."""
+    check_model(model)
+    config = ContextConfig(sfi=SfiConfig(), n_threads=writing.threads)
+    check_memory(model, config, max(writing.depths), ["f16"] * 2)
+    depths = []
+    with backend.logged(), closing(Weights(model)) as weights:
+        for i, depth in enumerate(writing.depths):
+
+            def tell(label: str, done: float, i: int = i, depth: int = depth) -> None:
+                progress(f"{depth:,} tokens: {label}", (i + done) / len(writing.depths))
+
+            tokens = weights.tokenize(text, special=False)[:depth]
+            if len(tokens) < depth:
+                raise InputError(f"the text has {len(tokens):,} tokens; use a smaller --depth or a longer --text")
+            document = b"".join(map(weights.piece, tokens)).decode(errors="ignore")
+            pairs = _write(model, weights, document, writing, scratch, tell)
+            tell("stock", 1)
+            stock = stock_drafts.time_batches(weights, tokens, writing.threads)
+            rows = [{"task": task, "temperature": t, **summarize(each, stock)} for (task, t), each in pairs.items()]
+            depths.append({"depth": depth, "tasks": rows})
+    about = {"model": model.name, "cpu": machine.cpu_name(), "threads": writing.threads}
+    return {"format_version": FORMAT_VERSION, **about, "depths": depths}
+
+
+def summarize(pairs: Sequence[Pair], stock: Sequence[stock_drafts.Costs]) -> dict[str, Any]:
+    """A reply that loops has failed, and adds nothing to a speed."""
+    good = [pair for pair in pairs if not pair.loops and min(pair.plain.reply_tokens, pair.drafted.reply_tokens) > 1]
+    plain, drafted = _speed([pair.plain for pair in good]), _speed([pair.drafted for pair in good])
+    n_steps = sum(len(pair.reply) - 1 for pair in good)
+    stock_seconds = good and stock and stock_drafts.least_seconds([(pair.prompt, pair.reply) for pair in good], stock)
+    return {
+        "replies": len(pairs),
+        "loops": sum(pair.loops for pair in pairs),
+        "same": sum(pair.plain.text == pair.drafted.text for pair in pairs),
+        "tokens": sum(pair.drafted.reply_tokens for pair in good),
+        "drafted": sum(pair.drafted.sfi.drafted for pair in good),
+        "accepted": sum(pair.drafted.sfi.accepted for pair in good),
+        "tokens_per_second": drafted,
+        "without_drafts": plain,
+        "ratio": drafted / plain if drafted and plain else None,
+        "stock_with_drafts": n_steps / stock_seconds if stock_seconds else None,
+    }
+
+
+def _speed(results: Sequence[Result]) -> float | None:
+    seconds = sum(result.reply_seconds for result in results)
+    return sum(result.reply_tokens - 1 for result in results) / seconds if seconds else None
+
+
+def _write(
+    path: Path, weights: Weights, document: str, writing: Writing, scratch: Path, tell: Callable[[str, float], None]
+) -> dict[tuple[str, float], list[Pair]]:
+    turns, rng = Turns(weights), random.Random(writing.seed)
+    requests = [(task, MAKERS[task](document, rng)) for _ in range(writing.rounds) for task in writing.tasks]
+    pairs: dict[tuple[str, float], list[Pair]] = {}
+    with ExitStack() as stack:
+        models = []
+        for config in (SfiConfig(draft=0), SfiConfig()):  # the second finds the document in the prompt cache
+            model = Model(path, n_threads=writing.threads, n_gpu_layers=0, sfi=config, cache_dir=scratch)
+            stack.enter_context(model)
+            tell("reading", 0)
+            model.complete(turns.first(f"{document}\n\nHello"), max_tokens=2).result()
+            model.sfi_status()  # waits until the cache is written
+            models.append(model)
+        for i, ((task, request), temperature) in enumerate(product(requests, TEMPERATURES)):
+            tell(task, i / (len(requests) * len(TEMPERATURES)))
+            prompt = turns.first(f"{document}\n\n{request.question}") + weights.tokenize(request.lead, special=False)
+            results = []
+            for model in models:
+                reply = model.complete(prompt, max_tokens=writing.tokens, temperature=temperature, seed=i)
+                results.append(reply.result())
+                model.sfi_status()
+            plain, drafted = (weights.tokenize(result.text, special=False) for result in results)
+            loops = any(any(looping(reply, window=_LOOP_WINDOW)) for reply in (plain, drafted))
+            pairs.setdefault((task, temperature), []).append(Pair(prompt, plain, results[0], results[1], loops))
+    return pairs
