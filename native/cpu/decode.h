@@ -1,4 +1,4 @@
-// One-token steps: dense, slow and fast.
+// One token's step, which is dense, slow or fast; or up to SFI_MAX_STEPS fast steps that read one selection.
 #pragma once
 
 #include "attend.h"

@@ -76,15 +76,15 @@ class Scout {
   public:
     Scout(const Params & p, const Team & team, const ScoutWork & work);
 
-    // `held` is the softmax over the rows that the step reads anyway, which is complete and synced. Calls
-    // found(kv_head, rows, n) with this thread's rows, when no thread needs `held` any more.
-    template <class F> void find(const Partials & held, F found) {
-        code_queries(held);
-        team_.sync();
-        survey_blocks();
-        team_.sync();
-        grade_rows();
-        team_.sync();
+    // The phases, with a sync after each. `held` is the softmax over the rows that the step reads anyway, which is
+    // complete and synced, and which only the first phase needs.
+    void code_queries(const Partials & held) const;
+    void survey_blocks() const;
+    void grade_rows();
+
+    // Calls found(kv_head, rows, n) with this thread's rows.
+    template <class F> void find(F found) {
+        least_hope_ = choose_least_hope();
 
         const int bar     = choose_bar();
         int32_t * rows    = work_.lists + team_.ith * work_.list_size;
@@ -97,7 +97,6 @@ class Scout {
         work_.n_found[team_.ith] = n_found;
     }
 
-    // Follows `find`, and a sync.
     void count() const;
 
   private:
@@ -122,9 +121,7 @@ class Scout {
 
     Patch next_patch(Patch patch) const;
 
-    void code_queries(const Partials & held) const;
-    void survey_blocks() const;
-    void grade_rows();
+    int  choose_least_hope() const;
     void grade(Patch patch, int head, bool is_first, Patch next) const;
     void leave_out_shared_rows(Patch patch, const int32_t * echo) const;
     int  choose_bar() const;

@@ -115,14 +115,18 @@ struct Q8Form {
             quants[2 * b + 1] = _mm256_cvtepi8_epi16(load_16_bytes(blocks + 18));
         }
         for (const Piece * end = pieces + n_tokens; pieces < end; ++pieces, sums += kRows) {
-            __m256 total = _mm256_setzero_ps();
+            // Two chains, since one would be too long for the CPU to overlap enough tokens.
+            __m256 totals[2] = {};
             SFI_UNROLL
             for (int b = 0; b < NB; ++b) {
-                const __m256i dots = _mm256_add_epi32(_mm256_madd_epi16(quants[2 * b], pieces->terms[2 * b]),
-                                                      _mm256_madd_epi16(quants[2 * b + 1], pieces->terms[2 * b + 1]));
-                total              = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots), scales[b], total);
+                const __m256 dots = _mm256_cvtepi32_ps(
+                    _mm256_add_epi32(_mm256_madd_epi16(quants[2 * b], pieces->terms[2 * b]),
+                                     _mm256_madd_epi16(quants[2 * b + 1], pieces->terms[2 * b + 1])));
+                totals[b % 2] =
+                    b < 2 ? _mm256_mul_ps(dots, scales[b]) : _mm256_fmadd_ps(dots, scales[b], totals[b % 2]);
             }
-            *sums = _mm256_fmadd_ps(total, _mm256_set1_ps(pieces->unit), *sums);
+            *sums = _mm256_fmadd_ps(NB > 1 ? _mm256_add_ps(totals[0], totals[1]) : totals[0],
+                                    _mm256_set1_ps(pieces->unit), *sums);
         }
     }
 

@@ -14,6 +14,10 @@ namespace sfi::cpu {
 
 constexpr int kStreams  = 4;   // simd::sum4 finishes their dot products together
 constexpr int kTileRows = 128; // between two softmax updates
+constexpr int kWarmRows = 16;  // that are summed at a time where the CPU's caches hold them
+
+// Whose sums for a row of each stream fit the registers.
+constexpr int kMostQueries = simd::kRegisters >= 32 && simd::kLanes >= 8 ? 4 : 3;
 
 // Entry i of a tile is row i / kStreams of stream i % kStreams.
 struct TileRows {
@@ -30,7 +34,7 @@ struct TileQueries {
 };
 
 // Splits a KV head's queries into groups that fit the registers. A K or V vector is converted once for a whole group.
-class QueryGroups {
+template <int kMost> class QueryGroups {
   public:
     explicit QueryGroups(int n) : n_(n), size_(ceil_div(n, ceil_div(n, kMost))) {}
 
@@ -47,8 +51,6 @@ class QueryGroups {
     }
 
   private:
-    static constexpr int kMost = simd::kRegisters >= 32 && simd::kLanes >= 8 ? 4 : 3;
-
     int n_;
     int size_;
 };
@@ -119,9 +121,10 @@ SFI_INLINE void score_rows(const char * const * rows, const char * const * next,
 // logits: [n_head_kv][queries.n][kTileRows]
 template <class Block>
 void score_tile(const Shape & s, const Range heads, const TileRows & k, const TileQueries queries, float * logits) {
-    const QueryGroups groups(queries.n);
-    const size_t      bytes = s.k_bytes();
-    const int         d_k   = s.d_k;
+    const QueryGroups<kMostQueries> groups(queries.n);
+
+    const size_t bytes = s.k_bytes();
+    const int    d_k   = s.d_k;
     for (int first = 0; first < k.n; first += kStreams) {
         for (int head = heads.begin; head < heads.end; ++head) {
             groups.each([&](auto count, int j) SFI_INLINE_LAMBDA {
@@ -133,57 +136,78 @@ void score_tile(const Shape & s, const Range heads, const TileRows & k, const Ti
     }
 }
 
-// values[j][NV vectors] += sum over the streams i of weights[j][i] * (a block of row i)
-template <class Block, int NQ, int NV>
-SFI_INLINE void add_blocks(const char * const * rows, const char * const * next, size_t offset, const float * weights,
-                           float * values, int d_v) {
+// values[j][NV vectors from kFirst] += sum over the rows i of weights[j][i] * (those vectors of a block of row i)
+template <class Block, int NQ, int NV, int kFirst>
+SFI_INLINE void add_vectors(const char * const * rows, const char * const * next, int n_rows, size_t offset,
+                            const float * weights, float * values, int d_v) {
     using namespace simd;
     Vec sums[NQ][NV];
     SFI_UNROLL
     for (int i = 0; i < NQ * NV; ++i) {
-        sums[i / NV][i % NV] = load(values + i / NV * d_v + i % NV * kLanes);
+        sums[i / NV][i % NV] = load(values + i / NV * d_v + (kFirst + i % NV) * kLanes);
     }
-    SFI_UNROLL
-    for (int i = 0; i < kStreams; ++i) {
-        prefetch(ahead(next[i], offset));
-        const Block block(rows[i] + offset);
-
-        Vec weight[NQ];
+    for (int first = 0; first < n_rows; first += kStreams) {
         SFI_UNROLL
-        for (int j = 0; j < NQ; ++j) {
-            weight[j] = splat(weights[j * kTileRows + i]);
-            if constexpr (Block::kQuantized) {
-                weight[j] = mul(weight[j], block.scale());
+        for (int stream = 0; stream < kStreams; ++stream) {
+            const int i = first + stream;
+            if constexpr (kFirst == 0) {
+                prefetch(ahead(next[i], offset));
             }
-        }
-        SFI_UNROLL
-        for (int x = 0; x < NV; ++x) {
-            const Vec value = block.value(x);
+            const Block block(rows[i] + offset);
+
+            Vec weight[NQ];
             SFI_UNROLL
             for (int j = 0; j < NQ; ++j) {
-                sums[j][x] = fma(value, weight[j], sums[j][x]);
+                weight[j] = splat(weights[j * kTileRows + i]);
+                if constexpr (Block::kQuantized) {
+                    weight[j] = mul(weight[j], block.scale());
+                }
+            }
+            SFI_UNROLL
+            for (int x = 0; x < NV; ++x) {
+                const Vec value = block.value(kFirst + x);
+                SFI_UNROLL
+                for (int j = 0; j < NQ; ++j) {
+                    sums[j][x] = fma(value, weight[j], sums[j][x]);
+                }
             }
         }
     }
     SFI_UNROLL
     for (int i = 0; i < NQ * NV; ++i) {
-        store(values + i / NV * d_v + i % NV * kLanes, sums[i / NV][i % NV]);
+        store(values + i / NV * d_v + (kFirst + i % NV) * kLanes, sums[i / NV][i % NV]);
+    }
+}
+
+// The same for a block's NV vectors, kPart at a time.
+template <class Block, int NQ, int NV, int kPart, int kFirst = 0, class... Arguments>
+SFI_INLINE void add_blocks(Arguments... arguments) {
+    add_vectors<Block, NQ, std::min(NV, kPart), kFirst>(arguments...);
+    if constexpr (kFirst + kPart < NV) {
+        add_blocks<Block, NQ, NV, kPart, kFirst + kPart>(arguments...);
     }
 }
 
 // weights: [n_head][kTileRows], values: [n_head][d_v]
-template <class Block>
+//
+// Rows that stream from memory are read in its order. Warm ones are bound by arithmetic, so more queries share a
+// vector, and their sums stay in registers for longer. The results are the same.
+template <class Block, bool kIsWarm>
 void add_tile(const Shape & s, const Range heads, const TileRows & v, const float * weights, float * values) {
-    const int         d_v = s.d_v, group = s.group();
-    const QueryGroups groups(group);
-    const size_t      bytes = s.v_bytes();
-    for (int first = 0; first < v.n; first += kStreams) {
+    constexpr int kAtOnce = kIsWarm ? kWarmRows : kStreams;
+
+    const int                                     d_v = s.d_v, group = s.group();
+    const QueryGroups<kIsWarm ? 4 : kMostQueries> groups(group);
+    const size_t                                  bytes = s.v_bytes();
+    for (int first = 0; first < v.n; first += kAtOnce) {
+        const int n_rows = kIsWarm ? std::min(kAtOnce, v.n - first) : kAtOnce;
         for (int head = heads.begin; head < heads.end; ++head) {
             groups.each([&](auto count, int j) SFI_INLINE_LAMBDA {
                 const int query = head * group + j;
                 for_each_block<Block>(d_v, [&](auto n, int d, size_t at) SFI_INLINE_LAMBDA {
-                    add_blocks<Block, decltype(count)::value, decltype(n)::value>(
-                        v.at + first, v.next + first, head * bytes + at, weights + query * kTileRows + first,
+                    constexpr int kCount = decltype(count)::value, kVectors = decltype(n)::value;
+                    add_blocks<Block, kCount, kVectors, (kIsWarm && kCount > 2 ? simd::kRegisters / 8 : kVectors)>(
+                        v.at + first, v.next + first, n_rows, head * bytes + at, weights + query * kTileRows + first,
                         values + query * d_v + d, d_v);
                 });
             });

@@ -53,6 +53,12 @@ struct Shape {
     SFI_HOST_DEVICE int    group() const { return n_head / n_head_kv; }
     SFI_HOST_DEVICE size_t k_bytes() const { return row_bytes(type_k, d_k); }
     SFI_HOST_DEVICE size_t v_bytes() const { return row_bytes(type_v, d_v); }
+
+    Shape with_tokens(int n) const {
+        Shape s    = *this;
+        s.n_tokens = n;
+        return s;
+    }
 };
 
 // Probes are the queries that a step scores the rows with: its own, then stored ones that only the Selector hears.
@@ -111,8 +117,9 @@ class Arena {
 
     explicit Arena(void * base) : base_(static_cast<char *>(base)) {}
 
-    template <class T> T * take(size_t count) {
-        T * array = base_ ? reinterpret_cast<T *>(base_ + size_) : nullptr;
+    // Returns the address of element `at`.
+    template <class T> T * take(size_t count, size_t at = 0) {
+        T * array = base_ ? reinterpret_cast<T *>(base_ + size_) + at : nullptr;
         size_ += round_up(count * sizeof(T), kAlign);
         return array;
     }

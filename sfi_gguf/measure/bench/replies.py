@@ -28,6 +28,8 @@ FORMAT_VERSION = 1
 TEMPERATURES = (0.0, 0.8)
 
 _LOOP_WINDOW = 40
+_QUESTION = 1536  # tokens, at most
+_GRAM = 4  # tokens in a row that count as copied
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,12 +55,14 @@ def run(
     model: Path, text: str, writing: Writing, scratch: Path, progress: Callable[[str, float], None]
 ) -> dict[str, Any]:
     """The report that `--json` prints."""
-    check_model(model)
+    longest = check_model(model).trained_length - _QUESTION - writing.tokens
+    if longest <= 0:
+        raise InputError("the model's context has no room for a question and such a reply; use a smaller -n")
     config = ContextConfig(sfi=SfiConfig(), n_threads=writing.threads)
     check_memory(model, config, max(writing.depths), ["f16"] * 2)
     depths = []
     with backend.logged(), closing(Weights(model)) as weights:
-        for i, depth in enumerate(writing.depths):
+        for i, depth in enumerate(min(depth, longest) for depth in writing.depths):
 
             def tell(label: str, done: float, i: int = i, depth: int = depth) -> None:
                 progress(f"{depth:,} tokens: {label}", (i + done) / len(writing.depths))
@@ -87,6 +91,7 @@ def summarize(pairs: Sequence[Pair], stock: Sequence[stock_drafts.Costs]) -> dic
         "loops": sum(pair.loops for pair in pairs),
         "same": sum(pair.plain.text == pair.drafted.text for pair in pairs),
         "tokens": sum(pair.drafted.reply_tokens for pair in good),
+        "copied": sum(map(_n_copied, good)) / n_steps if n_steps else None,
         "drafted": sum(pair.drafted.sfi.drafted for pair in good),
         "accepted": sum(pair.drafted.sfi.accepted for pair in good),
         "tokens_per_second": drafted,
@@ -94,6 +99,13 @@ def summarize(pairs: Sequence[Pair], stock: Sequence[stock_drafts.Costs]) -> dic
         "ratio": drafted / plain if drafted and plain else None,
         "stock_with_drafts": n_steps / stock_seconds if stock_seconds else None,
     }
+
+
+def _n_copied(pair: Pair) -> int:
+    """Of the reply's tokens after its first: those that end a run which the prompt has too."""
+    tokens, n_prompt = pair.prompt + pair.reply, len(pair.prompt)
+    grams = [tuple(tokens[max(end - _GRAM, 0) : end]) for end in range(1, len(tokens) + 1)]
+    return sum(map(set(grams[:n_prompt]).__contains__, grams[n_prompt + 1 :]))
 
 
 def _speed(results: Sequence[Result]) -> float | None:

@@ -59,7 +59,7 @@ def render_replies(report: dict[str, Any]) -> str:
         f"{report['model']} on {report['cpu']}, {report['threads']} threads. Speeds are in tokens a second, and leave "
         "out replies that loop. Stock's is worked out from its batches' times, with its best n-gram drafts."
     ]
-    heading = ["temp", "loop", "same", "tokens", "accepted", "drafts", "draft=0", "ratio", "stock"]
+    heading = ["temp", "loop", "same", "tokens", "copied", "accepted", "drafts", "draft=0", "ratio", "stock"]
     for depth in report["depths"]:
         rows = [[f"{depth['depth']:,} tokens", *heading]]
         rows += [
@@ -69,6 +69,7 @@ def render_replies(report: dict[str, Any]) -> str:
                 f"{row['loops']} of {row['replies']}",
                 f"{row['same']} of {row['replies']}",
                 str(row["tokens"]),
+                _optional(row["copied"], ".0%"),
                 f"{row['accepted']} of {row['drafted']}",
                 _optional(row["tokens_per_second"], ".1f"),
                 _optional(row["without_drafts"], ".1f"),

@@ -12,7 +12,7 @@ from sfi_gguf.errors import InputError
 from sfi_gguf.measure import corpus
 
 _FILE_LINES = 100
-_LEAD_WORDS = 8
+_LEAD_WORDS = 20
 _SUBJECTS = ("a lighthouse keeper", "a fox who learns to read", "two sisters and a storm", "the last night train")
 _NAMES = ("Marisol Okonkwo", "Dmitri Valdivia", "Ingrid Thistlewood", "Kwame Lindqvist")
 
@@ -44,15 +44,15 @@ def _edit(_: str, rng: random.Random) -> Request:
 
 
 def _json(_: str, rng: random.Random) -> Request:
-    name = rng.choice(_NAMES)
+    name, number = rng.choice(_NAMES), str(uuid.UUID(int=rng.getrandbits(128)))
     order = (
-        f"Order {uuid.UUID(int=rng.getrandbits(128))} was placed by {name} "
+        f"Order {number} was placed by {name} "
         f"({name.lower().replace(' ', '.')}@example.com), for delivery to {rng.randrange(100, 999)} Harbour View "
         f"Terrace, Flat {rng.randrange(1, 40)}, Port Ellery. Its tracking number is TRK-{rng.getrandbits(40)}. The "
         'customer wrote: "Please leave the parcel with the neighbour at the blue door if nobody answers the bell."'
     )
     fields = "order_id, customer, email, address, tracking_number and note"
-    return Request(f"{order}\n\nGive this order as JSON, with the keys {fields}.", '{\n  "order_id": "')
+    return Request(f"{order}\n\nGive this order as JSON, with the keys {fields}.", f'{{\n  "order_id": "{number[:8]}')
 
 
 def _summary(_: str, rng: random.Random) -> Request:
@@ -62,7 +62,7 @@ def _summary(_: str, rng: random.Random) -> Request:
 
 def _story(_: str, rng: random.Random) -> Request:
     subject = rng.choice(_SUBJECTS)
-    return Request(f"Now for something else: write a story about {subject}.", f"This is the story of {subject}.")
+    return Request(f"Now for something else: write a story about {subject}.", f"Once upon a time, long before anyone had heard of {subject},")
 
 
 MAKERS: dict[str, Callable[[str, random.Random], Request]] = {
