@@ -101,8 +101,9 @@ class SfiConfig:
 
     def __setstate__(self, state: dict[str, int]) -> None:
         """A field that a pickle lacks is of a part that its configuration did not have."""
-        draft = 0 if state.get("refine") else MAX_DRAFT  # drafts are no part of the method, but `paper` has none
-        self.__dict__.update({"queries": 1, "scout": 0, "sparse_reading": True, "draft": draft, **state})
+        self.__dict__.update({"queries": 1, "scout": 0, "sparse_reading": True, "draft": 0, **state})
+        if "draft" not in state and self != self.paper():  # drafts change no reply, so the others get them
+            self.__dict__["draft"] = MAX_DRAFT
 
     @classmethod
     def paper(cls) -> SfiConfig:

@@ -105,7 +105,7 @@ def test_dense_attention_gives_stocks_logits(tiny, family, options):
         ("bloom", {}, "ALiBi"),
         ("mamba", {}, "recurrent"),
         ("llama", {"type_k": Q5_0}, "KV cache type"),
-        ("llama", {"draft_model": LlamaPromptLookupDecoding(num_pred_tokens=2), "n_batch": 64}, "draft"),
+        ("bloom", {"draft_model": LlamaPromptLookupDecoding(num_pred_tokens=2), "n_batch": 64}, "ALiBi"),
     ],
 )
 def test_what_is_not_covered_runs_exactly_as_stock_and_says_why_once(tiny, caplog, family, options, cause):

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sfi_gguf.policy import echo as echo_module
+from sfi_gguf.policy import suffixes
 from sfi_gguf.policy.echo import Echo
 
 
@@ -134,10 +135,10 @@ class Work:
         sys.settrace(self.previous)
 
     def trace(self, frame, event, _):
-        if frame.f_code.co_filename != echo_module.__file__:
+        if frame.f_code.co_filename not in (echo_module.__file__, suffixes.__file__):
             return None
         self.lines += event == "line"
-        if event == "call" and frame.f_code is echo_module._Node._sort.__code__:
+        if event == "call" and frame.f_code is suffixes._Node._sort.__code__:
             self.sorted_rows += len(frame.f_locals["self"].rows)
         return self.trace
 

@@ -71,7 +71,7 @@ def test_a_setting_that_was_chosen_without_the_scout_keeps_its_effect(given):
 
 def test_the_published_method_has_no_scout():
     published = {"min_selected": 2016, "max_selected": 2016, "echo": 0, "look_ahead": 0, "queries": 1, "refine": True}
-    assert SfiConfig.paper() == SfiConfig(**RELEASED | published)
+    assert SfiConfig.paper() == SfiConfig(**RELEASED | published, draft=0)
 
 
 def test_other_settings_keep_the_scout_and_a_gpu_can_always_drop_it():

@@ -62,7 +62,10 @@ def _summary(_: str, rng: random.Random) -> Request:
 
 def _story(_: str, rng: random.Random) -> Request:
     subject = rng.choice(_SUBJECTS)
-    return Request(f"Now for something else: write a story about {subject}.", f"Once upon a time, long before anyone had heard of {subject},")
+    return Request(
+        f"Now for something else: write a story about {subject}.",
+        f"Once upon a time, long before anyone had heard of {subject},",
+    )
 
 
 MAKERS: dict[str, Callable[[str, random.Random], Request]] = {

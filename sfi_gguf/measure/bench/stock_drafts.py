@@ -26,7 +26,7 @@ _DRAFTS = (0, 1, 2, 3, 7, 15, 31, 48, 63)
 
 def time_batches(weights: Weights, tokens: list[int], threads: int) -> list[Costs]:
     """With flash attention off and on. Empty if the model's cache cannot be filled in place."""
-    settings = []
+    settings: list[Costs] = []
     for flash_attn, sizes in _SIZES.items():
         config = ContextConfig(sfi=None, n_threads=threads, n_batch=64, flash_attn=flash_attn, n_outputs=64)
         with closing(open_context(weights, config, len(tokens) + 64)) as context:

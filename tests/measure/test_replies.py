@@ -1,0 +1,46 @@
+"""The benchmark of drafts."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from sfi_gguf.chat.reply import UNSTARTED
+from sfi_gguf.cli import bench as bench_command
+from sfi_gguf.cli.main import main
+from sfi_gguf.measure.bench import replies, report, requests, stock_drafts
+
+
+def test_a_reply_that_loops_adds_nothing_to_a_speed():
+    def pair(seconds, loops):
+        plain, drafted = (replace(UNSTARTED, reply_tokens=11, reply_seconds=each) for each in (1.0, seconds))
+        return replies.Pair([1, 2], list(range(10, 21)), plain, drafted, loops)
+
+    row = replies.summarize([pair(0.5, False), pair(0.01, True)], [{1: 0.25, 64: 2.0}])
+    assert (row["ratio"], row["loops"], row["stock_with_drafts"]) == (2, 1, 4)
+    assert replies.summarize([pair(0.01, True)], [])["ratio"] is None
+
+
+def test_stock_gets_the_setting_that_suits_the_reply():
+    prompt = list(range(200))
+    copy = [(prompt, prompt[50:115])]  # 64 tokens follow the first
+    assert stock_drafts.least_seconds(copy, [{1: 1.0, 64: 100.0}]) == 64
+    assert stock_drafts.least_seconds(copy, [{1: 1.0, 64: 100.0}, {1: 5.0, 64: 7.0}]) == 7
+
+
+def test_tasks_need_a_real_model(capsys):
+    assert tuple(requests.MAKERS) == bench_command.TASKS
+    assert main(["bench", "--tasks", "story"]) != 0
+    assert "needs a real MODEL" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_real_model_writes_every_task(smol, capsys):
+    options = ["--depth", "1500", "-n", "40", "--rounds", "1", "--tasks", ",".join(bench_command.TASKS), "--json"]
+    assert main(["bench", str(smol), *options]) == 0
+    found = json.loads(capsys.readouterr().out)
+    rows = {row["task"]: row for row in found["depths"][0]["tasks"] if row["temperature"] == 0}
+    assert tuple(rows) == bench_command.TASKS
+    assert rows["json"]["copied"] > 0.3 > rows["story"]["copied"]
+    assert all(row["stock_with_drafts"] and row["accepted"] <= row["drafted"] for row in rows.values() if row["ratio"])
+    assert "draft=0" in report.render_replies(found)
