@@ -317,7 +317,7 @@ struct Q4KForm : NibbleForm {
     // Rows 0 to 3 have six bits in a byte of `first`. The others have two there, and four in `rest`.
     static SFI_INLINE __m256 six_bits(uint32_t first, uint32_t rest, const char * units) {
         const uint32_t last  = (rest & 0x0F0F0F0F) | (first >> 2 & 0x30303030);
-        const __m128i  bytes = _mm_cvtsi64_si128(int64_t(uint64_t(last) << 32 | (first & 0x3F3F3F3F)));
+        const __m128i  bytes = _mm_setr_epi32(int(first & 0x3F3F3F3F), int(last), 0, 0);
         return _mm256_mul_ps(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)), from_f16(load_16_bytes(units)));
     }
 

@@ -163,12 +163,11 @@ class Llama(upstream.Llama):  # type: ignore[misc]
 
     def close(self) -> None:
         """Free the model."""
-        self._drafting = None
         if hasattr(self, "_stack"):  # __del__ also runs after a refused argument
             super().close()
 
     def _settle(self) -> None:
-        if self._drafting:
+        if self._drafting and self.ctx is not None:
             self._drafting.settle()
 
     def _ask_draft_model(self, tokens: list[int]) -> list[int]:

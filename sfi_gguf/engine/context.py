@@ -150,11 +150,20 @@ class Context:
         del self.tokens[start + len(kinds) :]
         return kinds
 
-    def take_back(self, n: int) -> None:
-        """The last `n` tokens of the last step's draft. Unlike a rewind, this keeps the selection."""
-        assert self._stepper is not None
-        del self.tokens[len(self.tokens) - n :]
-        self._stepper.take_back(len(self.tokens), n)
+    def accept(self) -> None:
+        """The next token of the last step's draft has been sampled."""
+        if self._stepper:
+            self._stepper.accept()
+
+    def take_back(self) -> None:
+        """Drops the rest of that draft. Unlike a rewind, this keeps the selection."""
+        if not (self._stepper and (n := self._stepper.n_pending)):
+            return
+        if self._n_cached() == len(self.tokens):
+            self._stepper.take_back()
+        else:  # the drop-in's caller has changed the cache
+            self._stepper.restart()
+        del self.tokens[-n:]
 
     def logits(self, index: int = -1) -> Logits:
         """After a token of the last batch. A view, good until the next one."""

@@ -40,6 +40,7 @@ class Drafting:
             self._drafter.follow(token)
         if self._ahead and self._ahead[0][0] == token:
             self._show(self._ahead.popleft()[1])
+            self._context.accept()
             return True
         self._take_back()
         context = self._context
@@ -75,6 +76,5 @@ class Drafting:
         self._context.logits(0)[:] = self._context.logits(-1)[:] = logits
 
     def _take_back(self) -> None:
-        if self._ahead:
-            self._context.take_back(len(self._ahead))
-            self._ahead.clear()
+        self._ahead.clear()
+        self._context.take_back()

@@ -24,7 +24,7 @@ class Stepper:
         self._is_hybrid = is_hybrid
         self._planned: list[Kind] = []
         self._n_guessed = 0  # of the planned steps
-        self._drafted = self._rejected = 0
+        self._drafted = self._accepted = 0
         self._schedule: Schedule | None = None
         self.restart()
 
@@ -42,6 +42,7 @@ class Stepper:
     def restart(self) -> None:
         """The history or the configuration changed other than by a step."""
         self._schedule = None
+        self.n_pending = 0  # drafted tokens at the end of the cache, which have not been sampled
         self._config_in_use = replace(self.config, scout=0) if "cuda" in self._kernel else self.config
         native.set_plans(self._ctx, None, 0)  # a decode may have failed before it took them
         native.get_status(self._ctx, self.status)
@@ -82,24 +83,29 @@ class Stepper:
         before = list(self.status.steps)
         native.get_status(self._ctx, self.status)
         self._drafted += self._n_guessed
+        self.n_pending = self._n_guessed
         kinds = self._planned
         as_planned = all(self.status.steps[kind] - before[kind] == kinds.count(kind) for kind in Kind)
         if not as_planned:
             if len(kinds) - self._n_guessed > 1:
                 self.restart()
                 raise RuntimeError("the batch did not take the steps that were planned")
-            self.take_back(len(self._schedule) - self._n_guessed, self._n_guessed)
+            self.take_back()
             kinds = [Kind(self.status.last_kind)]
         if not as_planned or kinds[-1] == Kind.SLOW:
             self._schedule.record(kinds[-1], self.status.recent_start)
         return kinds
 
-    def take_back(self, n_kept: int, n_drafted: int) -> None:
-        native.take_back(self._ctx, n_kept)
+    def accept(self) -> None:
+        self.n_pending -= 1
+        self._accepted += 1
+
+    def take_back(self) -> None:
+        assert self._schedule is not None
+        n, self.n_pending = self.n_pending, 0
+        self._schedule.take_back(n)
+        native.take_back(self._ctx, len(self._schedule))
         native.get_status(self._ctx, self.status)
-        self._rejected += n_drafted
-        if self._schedule is not None:
-            self._schedule.take_back(n_drafted)
 
     def stats(self) -> SfiStats:
         """As of the last decode, so that it can be read from any thread, and after the context is closed."""
@@ -109,14 +115,16 @@ class Stepper:
             reason = "the configuration asks for dense attention"
         elif status.scattered:
             reason = _SCATTERED
+        steps = list(status.steps)
+        steps[status.last_kind] -= self.n_pending
         return SfiStats(
-            fast_steps=status.steps[Kind.FAST],
-            slow_steps=status.steps[Kind.SLOW],
-            dense_steps=status.steps[Kind.DENSE],
+            fast_steps=steps[Kind.FAST],
+            slow_steps=steps[Kind.SLOW],
+            dense_steps=steps[Kind.DENSE],
             rows_read=status.rows_read,
             rows_total=status.rows_total,
             drafted=self._drafted,
-            accepted=self._drafted - self._rejected,
+            accepted=self._accepted,
             kernel=self._kernel,
             reason=reason,
             draft_reason=self.draft_reason,

@@ -102,7 +102,7 @@ class SfiConfig:
     def __setstate__(self, state: dict[str, int]) -> None:
         """A field that a pickle lacks is of a part that its configuration did not have."""
         self.__dict__.update({"queries": 1, "scout": 0, "sparse_reading": True, "draft": 0, **state})
-        if "draft" not in state and self != self.paper():  # drafts change no reply, so the others get them
+        if "draft" not in state and self != self.paper():  # drafts change at most the rounding
             self.__dict__["draft"] = MAX_DRAFT
 
     @classmethod

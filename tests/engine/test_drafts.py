@@ -238,6 +238,28 @@ def test_a_cancel_leaves_no_drafted_token_in_the_cache(tiny):
         assert contexts(model)[0].stats.drafted > 0
 
 
+def test_a_suspended_generator_counts_no_guess_and_spares_a_cache_that_the_program_has_refilled(tiny):
+    llm = load(tiny(), sfi=CONFIG, draft_model=lambda _: [3] * 8)
+    generator = llm.generate(random_tokens(200), temp=0)
+    list(itertools.islice(generator, 4))
+    assert (steps(llm), llm.sfi_stats.drafted, llm.sfi_stats.accepted) == ((2, 1, 1), 16, 0)
+
+    llm._ctx.kv_cache_clear()
+    llm._batch.set_batch(random_tokens(300), 0, False)
+    llm._ctx.decode(llm._batch)
+    generator.close()
+    assert sfi_gguf.llama_memory_seq_pos_max(sfi_gguf.llama_get_memory(llm.ctx), 0) == 299
+
+
+def test_a_generator_may_outlive_its_model(tiny):
+    llm = load(tiny(), sfi=CONFIG, draft_model=lambda _: [3] * 8)
+    generator = llm.generate(random_tokens(200), temp=0)
+    list(itertools.islice(generator, 4))
+    llm.close()
+    generator.close()
+    assert llm.sfi_stats.fast_steps == 2
+
+
 def test_a_hybrid_keeps_sfi_and_says_why_it_does_not_draft(tiny, caplog):
     with caplog.at_level(logging.WARNING, "sfi_gguf"):
         llm = load(tiny("lfm2"), sfi=SMALL, draft_model=lambda _: [300])

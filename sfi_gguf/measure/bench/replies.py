@@ -28,6 +28,7 @@ FORMAT_VERSION = 1
 TEMPERATURES = (0.0, 0.8)
 
 _LOOP_WINDOW = 40
+_LEAST = 10  # tokens in a reply whose speed means anything
 _QUESTION = 1536  # tokens, at most
 _GRAM = 4  # tokens in a row that count as copied
 
@@ -81,8 +82,10 @@ def run(
 
 
 def summarize(pairs: Sequence[Pair], stock: Sequence[stock_drafts.Costs]) -> dict[str, Any]:
-    """A reply that loops has failed, and adds nothing to a speed."""
-    good = [pair for pair in pairs if not pair.loops and min(pair.plain.reply_tokens, pair.drafted.reply_tokens) > 1]
+    """A reply that loops or ends at once has failed, and adds nothing to a speed."""
+    good = [
+        pair for pair in pairs if not pair.loops and min(pair.plain.reply_tokens, pair.drafted.reply_tokens) >= _LEAST
+    ]
     plain, drafted = _speed([pair.plain for pair in good]), _speed([pair.drafted for pair in good])
     n_steps = sum(len(pair.reply) - 1 for pair in good)
     stock_seconds = good and stock and stock_drafts.least_seconds([(pair.prompt, pair.reply) for pair in good], stock)

@@ -57,7 +57,7 @@ def render(report: dict[str, Any]) -> str:
 def render_replies(report: dict[str, Any]) -> str:
     lines = [
         f"{report['model']} on {report['cpu']}, {report['threads']} threads. Speeds are in tokens a second, and leave "
-        "out replies that loop. Stock's is worked out from its batches' times, with its best n-gram drafts."
+        "out replies that loop or end at once. Stock's is worked out from its batches' times, with its best drafts."
     ]
     heading = ["temp", "loop", "same", "tokens", "copied", "accepted", "drafts", "draft=0", "ratio", "stock"]
     for depth in report["depths"]:

@@ -12,7 +12,7 @@ from sfi_gguf.errors import InputError
 from sfi_gguf.measure import corpus
 
 _FILE_LINES = 100
-_LEAD_WORDS = 20
+_LEAD_WORDS = 12
 _SUBJECTS = ("a lighthouse keeper", "a fox who learns to read", "two sisters and a storm", "the last night train")
 _NAMES = ("Marisol Okonkwo", "Dmitri Valdivia", "Ingrid Thistlewood", "Kwame Lindqvist")
 
@@ -24,11 +24,12 @@ class Request:
 
 
 def _quote(document: str, rng: random.Random) -> Request:
-    leads = [" ".join(paragraph.split(" ")[:_LEAD_WORDS]) for paragraph in document.split("\n") if len(paragraph) > 400]
-    if not (leads := [lead for lead in leads if document.count(lead) == 1]):
+    paragraphs = [paragraph.split(" ") for paragraph in document.split("\n") if len(paragraph) > 400]
+    ends = [(" ".join(words[:_LEAD_WORDS]), " ".join(words[-_LEAD_WORDS // 2 :])) for words in paragraphs]
+    if not (ends := [(lead, end) for lead, end in ends if document.count(lead) == 1]):
         raise InputError("the text has no long paragraph to quote; use another --text or a larger --depth")
-    lead = rng.choice(leads)
-    return Request(f'Quote the passage that begins "{lead}", word for word.', lead)
+    lead, end = rng.choice(ends)
+    return Request(f'Quote, word for word, the whole paragraph that begins "{lead}" and ends "{end}"', lead)
 
 
 def _edit(_: str, rng: random.Random) -> Request:
