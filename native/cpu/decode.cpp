@@ -250,32 +250,35 @@ class Pass {
 };
 
 // It is the same for all fast steps after a slow one.
-int count_shares(const Params & p, int n_threads) {
-    const int n_rows = p.kind() == SFI_STEP_FAST ? p.step->n_held + p.step->selector.n_recent : cache_rows(p).size();
+int count_shares(const Params & p, const RowList & cached, int n_threads) {
+    const int n_rows = p.kind() == SFI_STEP_FAST ? p.step->n_held + p.step->selector.n_recent : cached.size();
     return n_threads * std::clamp(n_rows / (kShareRows * n_threads), 1, kMaxShares);
 }
 
 using Passes = std::optional<Pass>[SFI_MAX_STEPS];
 
 void read_scouted_rows(const Passes & passes, int n_steps, const Team & team, const Work & work) {
-    const auto each_step = [&](auto f) {
+    std::optional<Scout> scouts[SFI_MAX_STEPS];
+    for (int i = 0; i < n_steps; ++i) {
+        scouts[i].emplace(passes[i]->params(), team, work.steps[i]->scout);
+    }
+    const auto phase = [&](auto f) {
         for (int i = 0; i < n_steps; ++i) {
-            f(Scout(passes[i]->params(), team, work.steps[i]->scout), i);
+            f(*scouts[i], i);
         }
+        team.sync();
     };
-    each_step([&](Scout scout, int i) { scout.code_queries(work.steps[i]->partials); });
-    team.sync();
-    each_step([&](Scout scout, int) { scout.survey_blocks(); });
-    team.sync();
-    each_step([&](Scout scout, int) { scout.grade_rows(); });
-    team.sync();
-    each_step([&](Scout scout, int i) {
+    phase([&](Scout & scout, int i) { scout.code_queries(work.steps[i]->partials); });
+    phase([&](Scout & scout, int) { scout.survey_blocks(); });
+    phase([&](Scout & scout, int) { scout.grade_rows(); });
+    phase([&](Scout & scout, int i) {
         scout.find([&](int head, const int32_t * rows, int n) {
             gather(passes[i]->params(), head, rows, n, [&](const Tile & tile) { passes[i]->add(tile, team.ith); });
         });
     });
-    team.sync();
-    each_step([&](Scout scout, int) { scout.count(); });
+    for (int i = 0; i < n_steps; ++i) {
+        scouts[i]->count();
+    }
 }
 
 } // namespace
@@ -288,8 +291,13 @@ size_t decode_work_size(const Shape & shape, int n_threads) {
 }
 
 void decode(const Params & p, const Team & team, void * memory) {
-    const Shape & s        = p.shape;
-    const int     n_shares = count_shares(p, team.nth);
+    const Shape & s = p.shape;
+
+    RowList cached[SFI_MAX_STEPS] = {};
+    for (int i = 0; i < s.n_tokens; ++i) {
+        cached[i] = cache_rows(p.part(i, 1));
+    }
+    const int n_shares = count_shares(p, cached[0], team.nth);
 
     Arena      arena(memory);
     const Work work(s, team.nth, n_shares, count_probes(p), arena);
@@ -302,8 +310,7 @@ void decode(const Params & p, const Team & team, void * memory) {
     const auto read = [&](int share) {
         for (int i = 0; i < s.n_tokens; ++i) {
             work.steps[i]->partials.clear(share);
-            walk(s, cache_rows(passes[i]->params()), share, n_shares, i > 0,
-                 [&](const Tile & tile) { passes[i]->add(tile, share); });
+            walk(s, cached[i], share, n_shares, i > 0, [&](const Tile & tile) { passes[i]->add(tile, share); });
         }
         if (p.kind() == SFI_STEP_FAST) {
             walk(s, packed_rows(p), share, n_shares, s.n_tokens > 1, [&](const Tile & tile) {

@@ -211,13 +211,9 @@ Scout::Patch Scout::next_patch(Patch patch) const {
     return patch;
 }
 
-int Scout::choose_least_hope() const {
-    return work_.blocks.bar(team_,
-                            blocks_to_look_into(n_blocks_, p_.step->selector.n_scout, share_) * float(s_.n_head));
-}
-
 void Scout::grade_rows() {
-    least_hope_ = choose_least_hope();
+    least_hope_ =
+        work_.blocks.bar(team_, blocks_to_look_into(n_blocks_, p_.step->selector.n_scout, share_) * float(s_.n_head));
 
     const int32_t * echo   = p_.step->echo;
     int32_t *       counts = work_.rows.start(team_);

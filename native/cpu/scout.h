@@ -84,8 +84,6 @@ class Scout {
 
     // Calls found(kv_head, rows, n) with this thread's rows.
     template <class F> void find(F found) {
-        least_hope_ = choose_least_hope();
-
         const int bar     = choose_bar();
         int32_t * rows    = work_.lists + team_.ith * work_.list_size;
         int       n_found = 0;
@@ -121,7 +119,6 @@ class Scout {
 
     Patch next_patch(Patch patch) const;
 
-    int  choose_least_hope() const;
     void grade(Patch patch, int head, bool is_first, Patch next) const;
     void leave_out_shared_rows(Patch patch, const int32_t * echo) const;
     int  choose_bar() const;

@@ -63,12 +63,13 @@ def run(
     check_memory(model, config, max(writing.depths), ["f16"] * 2)
     depths = []
     with backend.logged(), closing(Weights(model)) as weights:
+        all_tokens = weights.tokenize(text, special=False)
         for i, depth in enumerate(min(depth, longest) for depth in writing.depths):
 
             def tell(label: str, done: float, i: int = i, depth: int = depth) -> None:
                 progress(f"{depth:,} tokens: {label}", (i + done) / len(writing.depths))
 
-            tokens = weights.tokenize(text, special=False)[:depth]
+            tokens = all_tokens[:depth]
             if len(tokens) < depth:
                 raise InputError(f"the text has {len(tokens):,} tokens; use a smaller --depth or a longer --text")
             document = b"".join(map(weights.piece, tokens)).decode(errors="ignore")
