@@ -22,10 +22,12 @@ def open_context(weights: Weights, config: ContextConfig, size: int, kv_type: st
     return context
 
 
-def check_memory(model: Path, config: ContextConfig, depth: int, kv_types: Iterable[str]) -> None:
+def check_memory(
+    model: Path, config: ContextConfig, depth: int, kv_types: Iterable[str], n_gpu_layers: int = 0
+) -> None:
     """Raises InputError where a context of each type would not fit, all at once."""
     with closing(Footprints(model, config)) as footprints:
-        found = [footprints.measure(KvTypes(name, name)) for name in kv_types]
+        found = [footprints.measure(KvTypes(name, name), n_gpu_layers) for name in kv_types]
     needed, available = sum(footprint.of_context(depth).host for footprint in found), ram().available
     # Weights are mapped, so a model larger than memory runs.
     free = max(max(available - found[0].weights.host, available // 8) - _HEADROOM, 0)
