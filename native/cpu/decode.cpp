@@ -7,6 +7,7 @@
 
 #include "codes.h"
 #include "pack.h"
+#include "peaks.h"
 #include "queries.h"
 #include "scout.h"
 #include "select.h"
@@ -56,10 +57,12 @@ constexpr int kShareRows = 512;
 
 struct StepWork {
     Partials  partials;
+    Peaks     peaks;
     ScoutWork scout;
 
     StepWork(const Shape & s, int n_threads, int n_shares, Arena & arena) :
         partials(s, n_shares, arena),
+        peaks(s, n_shares, arena),
         scout(s, n_threads, arena) {}
 };
 
@@ -88,11 +91,12 @@ struct Work {
 // One thread's part in one step's softmax.
 class Pass {
   public:
-    Pass(const Params & p, const Work & work, const Partials & partials, const Scratch & scratch) :
+    Pass(const Params & p, const Work & work, const StepWork & step, const Scratch & scratch) :
         p_(p),
         s_(p_.shape),
         work_(work),
-        partials_(partials),
+        partials_(step.partials),
+        peaks_(step.peaks),
         scratch_(scratch),
         state_(p.shape, p.state),
         group_(s_.group()),
@@ -109,6 +113,9 @@ class Pass {
             keep_for_selector(t);
         }
         hide(t);
+        if (watches(p_)) {
+            watch(t, share);
+        }
         for (int head = t.heads.begin * group_; head < t.heads.end * group_; ++head) {
             weigh(t.n_padded, share, head);
         }
@@ -207,6 +214,18 @@ class Pass {
         }
     }
 
+    void watch(const Tile & t, int share) const {
+        std::optional<WatchedRows> rows;
+        for (int head = t.heads.begin; head < t.heads.end; ++head) {
+            if (!rows || t.is_packed) {
+                rows.emplace(*p_.step, t, t.is_packed ? state_.slots + size_t(head) * s_.max_selected : nullptr);
+            }
+            for (int j = 0; j < group_; ++j) {
+                peaks_.add(share, head * group_ + j, logits_of(head * n_queries_ + j), *rows);
+            }
+        }
+    }
+
     // The online softmax: a tile's logits become weights under the query's running maximum.
     void weigh(int n, int share, int head) const {
         const float * logits      = own_logits(head);
@@ -243,6 +262,7 @@ class Pass {
     const Shape &    s_;
     const Work &     work_;
     const Partials & partials_;
+    const Peaks &    peaks_;
     const Scratch    scratch_;
     const LayerState state_;
     const int        group_;
@@ -305,11 +325,12 @@ void decode(const Params & p, const Team & team, void * memory) {
     Passes passes;
     for (int i = 0; i < s.n_tokens; ++i) {
         Arena mine(work.scratch + team.ith * work.scratch_size);
-        passes[i].emplace(p.part(i, 1), work, work.steps[i]->partials, Scratch(s, count_probes(p), i, mine));
+        passes[i].emplace(p.part(i, 1), work, *work.steps[i], Scratch(s, count_probes(p), i, mine));
     }
     const auto read = [&](int share) {
         for (int i = 0; i < s.n_tokens; ++i) {
             work.steps[i]->partials.clear(share);
+            work.steps[i]->peaks.clear(share);
             walk(s, cached[i], share, n_shares, i > 0, [&](const Tile & tile) { passes[i]->add(tile, share); });
         }
         if (p.kind() == SFI_STEP_FAST) {
@@ -331,7 +352,11 @@ void decode(const Params & p, const Team & team, void * memory) {
         read_scouted_rows(passes, s.n_tokens, team, work);
     }
     for (int i = 0; i < s.n_tokens; ++i) {
-        work.steps[i]->partials.merge(passes[i]->params(), team);
+        const StepWork & step = *work.steps[i];
+        step.partials.merge(passes[i]->params(), team);
+        if (watches(passes[i]->params())) {
+            step.peaks.merge(passes[i]->params(), team, step.partials);
+        }
     }
 
     if (p.kind() == SFI_STEP_SLOW) {

@@ -14,9 +14,10 @@ struct RowList {
     size_t       v_stride;
 
     Range           run;
-    int             n_sink = 0;
-    int             n_echo = 0;
-    const int32_t * echo   = nullptr;
+    int             n_sink    = 0;
+    int             n_echo    = 0;
+    const int32_t * echo      = nullptr;
+    bool            is_packed = false; // so its rows are slots
 
     int size() const { return n_sink + n_echo + run.size(); }
 
@@ -45,14 +46,16 @@ inline RowList cache_rows(const Params & p) {
 inline RowList packed_rows(const Params & p) {
     const Shape &    s = p.shape;
     const LayerState state(s, p.state);
-    return {state.k, s.n_head_kv * s.k_bytes(), state.v, s.n_head_kv * s.v_bytes(), {0, p.step->n_held}};
+    return {state.k, s.n_head_kv * s.k_bytes(), state.v, s.n_head_kv * s.v_bytes(), {0, p.step->n_held}, 0, 0, nullptr,
+            true};
 }
 
 struct Tile {
     static constexpr int kNoRow = -1; // an entry that only pads
 
-    Range    heads;   // KV heads
-    bool     is_warm; // see add_tile
+    Range    heads;     // KV heads
+    bool     is_warm;   // see add_tile
+    bool     is_packed; // so `row` has slots
     TileRows k;
     TileRows v;
     int      n_padded; // entries, in whole vectors
@@ -75,8 +78,9 @@ template <class F> void walk(const Shape & s, const RowList & rows, int share, i
     length |= length > kDeep;
 
     Tile t;
-    t.heads   = {0, s.n_head_kv};
-    t.is_warm = is_warm;
+    t.heads     = {0, s.n_head_kv};
+    t.is_warm   = is_warm;
+    t.is_packed = rows.is_packed;
     for (int depth = 0; depth < length; depth += kDeep) {
         t.resize(std::min(kDeep, length - depth) * kStreams);
         for (int i = 0; i < t.n_padded; ++i) {
@@ -101,8 +105,9 @@ template <class F> void gather(const Params & p, int head, const int32_t * rows,
         prefetch_bytes(p.value(rows[i], head), p.shape.v_bytes());
     }
     Tile t;
-    t.heads   = {head, head + 1};
-    t.is_warm = true;
+    t.heads     = {head, head + 1};
+    t.is_warm   = true;
+    t.is_packed = false;
     for (int first = 0; first < n; first += kTileRows) {
         t.resize(round_up(std::min(kTileRows, n - first), kStreams));
         for (int i = 0; i < t.n_padded; ++i) {

@@ -44,6 +44,12 @@ struct sfi_plan {
     int32_t             echo[SFI_MAX_ECHO]; // fast steps; rows that are not candidates are dropped
 };
 
+// Of the watched rows, the one that a query head attended to most in a step, and its share of that head's attention.
+struct sfi_peak {
+    int32_t row; // -1 if the step read none
+    float   share;
+};
+
 struct sfi_status {
     int64_t steps[3];     // by sfi_step_kind; a dense batch counts as one
     int64_t rows_read;    // by steps, those taken back too, in the mean KV head of a global layer
@@ -101,6 +107,13 @@ SFI_API void sfi_take_back(struct llama_context * ctx, int32_t n_kept);
 
 // Until the next sfi_set_plans, batches may read the tokens at these positions sparsely, in layers on the CPU.
 SFI_API void sfi_set_sparse_reading(struct llama_context * ctx, int32_t begin, int32_t end);
+
+// From now on, steps on the CPU find their peaks among these rows. An empty range, as at first, turns that off.
+SFI_API void sfi_watch(struct llama_context * ctx, int32_t begin, int32_t end);
+
+// Copies the peaks of the step at `position`, one of the last decode's last SFI_MAX_STEPS, for each head of each global
+// layer. Returns their number, which is 0 if that step found none. With null `peaks` it only counts.
+SFI_API int32_t sfi_get_peaks(struct llama_context * ctx, int32_t position, struct sfi_peak * peaks);
 
 SFI_API void sfi_get_status(struct llama_context * ctx, struct sfi_status * status);
 

@@ -88,6 +88,12 @@ void sfi_set_sparse_reading(llama_context * ctx, int32_t begin, int32_t end) {
     context_of(ctx).set_sparse_reading(begin, end);
 }
 
+void sfi_watch(llama_context * ctx, int32_t begin, int32_t end) { context_of(ctx).watch(begin, end); }
+
+int32_t sfi_get_peaks(llama_context * ctx, int32_t position, sfi_peak * peaks) {
+    return context_of(ctx).copy_peaks(position, peaks);
+}
+
 void sfi_get_status(llama_context * ctx, sfi_status * status) { *status = context_of(ctx).status(); }
 
 int32_t sfi_get_selected(llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows) {

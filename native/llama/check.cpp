@@ -152,6 +152,8 @@ std::optional<Results> run(ggml_backend_dev_t device, const Shape & s) {
                   0,
                   0.0f,
                   0,
+                  0,
+                  0,
                   0};
         std::copy(std::begin(kEcho), std::end(kEcho), step.echo);
         ggml_backend_tensor_set(sources[kSrcStep], &step, 0, sizeof step);

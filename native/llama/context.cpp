@@ -119,6 +119,10 @@ const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool
         for (int later = n_tokens - 1; later >= 0; --later) {
             const sfi_plan & plan = next_plan_ < plans_.size() ? plans_[next_plan_++] : kDense;
             steps_.push_back(begin_step(plan, count_rows() - later, 1));
+            if (!on_gpu_) {
+                steps_.back().watch_begin = std::max(watch_begin_, 0);
+                steps_.back().watch_end   = watch_end_;
+            }
         }
     }
     // Without logits, the last layer computes no queries.
@@ -267,6 +271,24 @@ std::map<ggml_backend_buffer_type_t, size_t> Context::memory_breakdown() const {
     }
     bytes[ggml_backend_cpu_buffer_type()] += on_host ? size_t(scratch_bytes_) : 0;
     return bytes;
+}
+
+int Context::copy_peaks(int position, sfi_peak * peaks) const {
+    const auto found_them = [&](const Step & step) {
+        return step.n_rows - 1 == position && step.watch_begin < step.watch_end;
+    };
+    if (std::none_of(steps_.end() - std::min<size_t>(steps_.size(), SFI_MAX_STEPS), steps_.end(), found_them)) {
+        return 0;
+    }
+    int n = 0;
+    for (const auto & entry : layers_) {
+        const Shape & s = entry.second.shape;
+        if (peaks) {
+            std::copy_n(LayerState(s, entry.second.state->data).peaks_at(s, position), s.n_head, peaks + n);
+        }
+        n += s.n_head;
+    }
+    return n;
 }
 
 int Context::copy_selected(int il, int kv_head, int32_t * rows) const {

@@ -35,6 +35,8 @@ class Context {
 
     void set_sparse_reading(int begin, int end) { sparse_begin_ = begin, sparse_end_ = end; }
 
+    void watch(int begin, int end) { watch_begin_ = begin, watch_end_ = end; }
+
     // Whether each of a batch's tokens is to take a step of its own.
     bool steps_through(const llama_ubatch & ubatch) const;
 
@@ -64,6 +66,7 @@ class Context {
     // The layers' states, and the CPU op's scratch. A GPU's scratch is part of the graph.
     std::map<ggml_backend_buffer_type_t, size_t> memory_breakdown() const;
 
+    int copy_peaks(int position, sfi_peak * peaks) const;
     int copy_selected(int il, int kv_head, int32_t * rows) const;
     int copy_scouted(int il, int kv_head, int32_t * rows) const;
 
@@ -102,6 +105,8 @@ class Context {
 
     int sparse_begin_ = 0; // positions
     int sparse_end_   = 0;
+    int watch_begin_  = 0;
+    int watch_end_    = 0;
 
     bool        on_gpu_ = false; // in any layer
     sfi_status  status_{};

@@ -94,6 +94,8 @@ struct Step {
     float        mean_need;    // over all layers, by which they share the scout's rows; 0 shares them evenly
     int32_t      sparse_begin; // the positions of a batch's tokens that may be read sparsely
     int32_t      sparse_end;
+    int32_t      watch_begin; // the rows among which each head's peak is found, on the CPU
+    int32_t      watch_end;
 
     // Where the query at `position`, one of this step's, is stored.
     SFI_HOST_DEVICE int store_at(int position) const {
@@ -173,6 +175,7 @@ struct LayerState {
     int32_t *  slots;   // [n_head_kv][max_selected] the cache row in each slot, in no order
     uint64_t * held;    // [n_head_kv][n_words] a bit for each cache row that is in a slot
     float *    queries; // [kStoredQueries][n_head][d_k]
+    sfi_peak * peaks;   // [SFI_MAX_STEPS][n_head] of the last steps, by position
     char *     k;       // [max_selected][n_head_kv] packed rows, laid out and typed like the cache
     char *     v;
     size_t     queries_offset;
@@ -193,10 +196,13 @@ struct LayerState {
             scout      = ScoutState(s, arena);
             index_size = scout.zeros_end;
         }
-        k    = arena.take<char>(n_slots * s.k_bytes());
-        v    = arena.take<char>(n_slots * s.v_bytes());
-        size = arena.size();
+        peaks = arena.take<sfi_peak>(size_t(SFI_MAX_STEPS) * s.n_head);
+        k     = arena.take<char>(n_slots * s.k_bytes());
+        v     = arena.take<char>(n_slots * s.v_bytes());
+        size  = arena.size();
     }
+
+    sfi_peak * peaks_at(const Shape & s, int position) const { return peaks + position % SFI_MAX_STEPS * s.n_head; }
 
     bool holds(int head, int row) const { return held[head * n_words + row / 64] >> (row % 64) & 1; }
 };

@@ -25,6 +25,7 @@ from sfi_gguf.policy import Costs, Kind, SfiConfig, Vocabulary
 
 Cancel = ctypes.c_int32  # a flag that any thread may set
 Logits = npt.NDArray[np.float32]
+Peaks = npt.NDArray[np.void]  # of native.PEAK
 
 _ABORTED = 2  # from llama_decode
 # Where checkpoints go, in tokens before a prompt's end: before a short question, and before the reply's header.
@@ -57,6 +58,7 @@ class Context:
         self._recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
         self._window: int = llama_cpp.llama_model_n_swa(model)
         self._earlier_stats = SfiStats()  # from before it was last resized
+        self._watched_rows = range(0)
         self._allocate(params)
 
     @classmethod
@@ -85,6 +87,19 @@ class Context:
         if self._stepper:
             self._stepper.config = config
             self._stepper.restart()
+
+    def watch(self, rows: range) -> None:
+        """From now on, steps find their `peaks` among these rows."""
+        self._watched_rows = rows
+        if self._stepper:
+            native.watch(self.ctx, rows.start, rows.stop)
+
+    def peaks(self, position: int) -> Peaks:
+        """For each head, the watched row that one of the last batch's steps attended to most. None on a GPU."""
+        peaks = np.empty(native.get_peaks(self.ctx, position, None) if self._stepper else 0, native.PEAK)
+        if len(peaks):
+            native.get_peaks(self.ctx, position, peaks.ctypes.data)
+        return peaks
 
     def read(self, prompt: Sequence[int], cancel: Cancel | None = None, *, starts_turn: bool = True) -> Iterator[int]:
         """Evaluates the rest of a prompt that starts with `tokens`, and yields the length after each batch.
@@ -268,6 +283,7 @@ class Context:
             )
         if self.sfi and not self.off_reason:
             self._stepper = Stepper(self.ctx, self.sfi, self._vocabulary, is_hybrid=self._recurrent)
+        self.watch(self._watched_rows)
         self.n_batch: int = params.n_batch
         self._most_steps: int = min(llama_cpp.llama_n_ubatch(self.ctx), params.n_outputs_max or params.n_batch)
         self.flash_attn = bool(self._stepper or params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED)

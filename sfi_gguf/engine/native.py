@@ -7,10 +7,13 @@ from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.policy import SfiConfig
 
 MAX_ECHO = 512
+PEAK = np.dtype([("row", np.int32), ("share", np.float32)])
 
 
 class Selector(ctypes.Structure):
@@ -68,6 +71,8 @@ get_kernel = _bind("sfi_get_kernel", c_char_p, c_void_p)
 set_plans = _bind("sfi_set_plans", None, c_void_p, POINTER(Plan), c_int32)
 take_back = _bind("sfi_take_back", None, c_void_p, c_int32)
 set_sparse_reading = _bind("sfi_set_sparse_reading", None, c_void_p, c_int32, c_int32)
+watch = _bind("sfi_watch", None, c_void_p, c_int32, c_int32)
+get_peaks = _bind("sfi_get_peaks", c_int32, c_void_p, c_int32, c_void_p)
 get_status = _bind("sfi_get_status", None, c_void_p, POINTER(Status))
 get_selected = _bind("sfi_get_selected", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
 get_scouted = _bind("sfi_get_scouted", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))

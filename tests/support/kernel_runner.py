@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from numpy._core._multiarray_umath import __cpu_features__ as CPU
 
-from sfi_gguf.engine.native import MAX_ECHO, Selector
+from sfi_gguf.engine.native import MAX_ECHO, PEAK, Selector
 
 ROOT = Path(__file__).resolve().parents[2]
 KV_TYPES = {
@@ -118,6 +118,8 @@ class Step(ctypes.Structure):
         ("mean_need", ctypes.c_float),
         ("sparse_begin", ctypes.c_int32),
         ("sparse_end", ctypes.c_int32),
+        ("watch_begin", ctypes.c_int32),
+        ("watch_end", ctypes.c_int32),
     )
 
 
@@ -155,7 +157,7 @@ class Runner:
     ):
         """Returns the output and the slots. q: [tokens][heads][head size]; layer: (n_ctx, max_selected, codes).
 
-        With codes it also sets `found` ([KV heads][rows], bool), `need` and `n_read`.
+        With codes it also sets `found` ([KV heads][rows], bool), `need` and `n_read`. A watch sets `peaks`.
         """
         n_tokens, n_head, d_k = q.shape
         n_kv, n_head_kv, d_v = v.values.shape
@@ -186,6 +188,8 @@ class Runner:
             self.found = self.found.reshape(n_head_kv, -1)
             self.need = np.frombuffer(self._receive(), np.float32)
             (self.n_read,) = struct.unpack("q", self._receive())
+        if getattr(step, "watch_end", 0):
+            self.peaks = np.frombuffer(self._receive(), PEAK)
         return out, slots
 
     def multiply(self, weight_type, weights, n_rows, x, threads):

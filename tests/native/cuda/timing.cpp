@@ -23,9 +23,20 @@ Shape shape_at(int n_rows, KvType type) {
 Step step_of(const Shape & s, int kind, int n_held) {
     const int n_recent = std::min(256, s.n_kv / 4);
 
-    Step step{kind, s.n_kv, s.n_kv - n_recent - 32, n_held, {4, n_recent, s.max_selected, 0, 4, 16, false, 0},
-              70,   {},     sfi::kNotStored,        0,      0.0f,
-              0,    0};
+    Step step{kind,
+              s.n_kv,
+              s.n_kv - n_recent - 32,
+              n_held,
+              {4, n_recent, s.max_selected, 0, 4, 16, false, 0},
+              70,
+              {},
+              sfi::kNotStored,
+              0,
+              0.0f,
+              0,
+              0,
+              0,
+              0};
     for (int i = 0; i < step.n_echo; ++i) {
         step.echo[i] = 4 + i * ((step.recent_start - 4) / step.n_echo);
     }

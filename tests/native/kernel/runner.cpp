@@ -112,6 +112,9 @@ void serve_attention() {
             send(scout.need, s.n_head * sizeof(float));
             send(scout.n_read, sizeof *scout.n_read);
         }
+        if (p.step && p.step->watch_end > 0) {
+            send(sfi::LayerState(s, state.data()).peaks_at(s, p.step->n_rows - 1), s.n_head * sizeof(sfi_peak));
+        }
     }
 }
 
