@@ -15,7 +15,7 @@ from .errors import ContextError, InputError, ModelError, SfiError, StateError
 if TYPE_CHECKING:
     from .chat.conversation import Conversation
     from .chat.document import Document
-    from .chat.events import Event, Message, Reasoning, Result, Text, ToolCall
+    from .chat.events import Event, Logprob, Message, Reasoning, Result, Text, ToolCall
     from .chat.model import Model
     from .chat.options import Options
     from .chat.reply import Reply
@@ -30,6 +30,7 @@ __all__ = [
     "Event",
     "InputError",
     "Llama",
+    "Logprob",
     "Message",
     "Model",
     "ModelError",
@@ -58,7 +59,7 @@ _HOMES = {
     "Reply": ".chat.reply",
     "SfiConfig": ".policy",
     "SfiStats": ".engine",
-    **dict.fromkeys(("Event", "Message", "Reasoning", "Result", "Text", "ToolCall"), ".chat.events"),
+    **dict.fromkeys(("Event", "Logprob", "Message", "Reasoning", "Result", "Text", "ToolCall"), ".chat.events"),
 }
 
 

@@ -40,6 +40,9 @@ common_chat_templates_inputs read_inputs(const json & request) {
     inputs.json_schema         = request.contains("schema") ? request.at("schema").dump() : "";
     inputs.reasoning_format    = COMMON_REASONING_FORMAT_DEEPSEEK;
     inputs.enable_thinking     = request.at("thinking").get<bool>();
+    if (request.at("continues").get<bool>()) {
+        inputs.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
+    }
     for (const auto & [name, value] : request.at("kwargs").items()) {
         inputs.chat_template_kwargs[name] = value.dump();
     }
@@ -76,6 +79,7 @@ common_chat_params apply(const common_chat_templates * templates, const json & r
         sfi::expect_json(params, request.at("schema"));
     }
     string_replace_all(params.grammar, shield, "");
+    string_replace_all(params.generation_prompt, shield, "");
     return params;
 }
 

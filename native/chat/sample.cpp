@@ -36,6 +36,9 @@ common_params_sampling read_settings(const llama_model * model, const json & req
     params.penalty_repeat  = request.value("repeat_penalty", params.penalty_repeat);
     params.penalty_present = request.value("presence_penalty", params.penalty_present);
     params.penalty_freq    = request.value("frequency_penalty", params.penalty_freq);
+    for (const auto & pair : request.at("logit_bias")) {
+        params.logit_bias.push_back({pair.at(0).get<llama_token>(), float(pair.at(1).get<double>())});
+    }
     return params;
 }
 
@@ -88,9 +91,13 @@ const char * sfi_writer_open(const sfi_format * format, const char * request, sf
         const auto &        start = format->params->generation_prompt;
 
         common_params_sampling params = read_settings(format->model, given);
-        params.generation_prompt      = start;
-        set_grammar(params, vocab, *format->params);
-        set_budget(params, vocab, *format->params, given.value("reasoning_budget", int64_t(-1)));
+        if (const std::string own = given.value("grammar", std::string()); !own.empty()) {
+            params.grammar = {COMMON_GRAMMAR_TYPE_USER, own};
+        } else {
+            params.generation_prompt = start;
+            set_grammar(params, vocab, *format->params);
+            set_budget(params, vocab, *format->params, given.value("reasoning_budget", int64_t(-1)));
+        }
 
         const auto         work = given.at("work").get<int64_t>();
         const WorkLimit    limit(work);

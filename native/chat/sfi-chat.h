@@ -18,14 +18,15 @@ struct sfi_writer;   // one reply's sampler and text
 SFI_API const char * sfi_template_open(const struct llama_model * model, const char * request,
                                        struct sfi_template ** out);
 
-// {messages, tools?, tool_choice, only?, parallel, generic_tools, schema?, thinking, kwargs}
+// {messages, tools?, tool_choice, only?, parallel, generic_tools, schema?, thinking, continues, kwargs}
 //     -> {parts: [{text, input}], stops, markers, reasoning_end}
 SFI_API const char * sfi_format_chat(const struct sfi_template * chat, const char * request, struct sfi_format ** out);
 
 // {schema?} -> {}
 SFI_API const char * sfi_format_raw(const struct llama_model * model, const char * request, struct sfi_format ** out);
 
-// {work, reasoning_budget?, temperature?, top_k?, ...} -> {}. `work` limits what a grammar may spend on one token.
+// {work, logit_bias: [[token, bias]], grammar?, reasoning_budget?, temperature?, top_k?, ...} -> {}
+// `grammar` takes the place of the format's. `work` limits what a grammar may spend on one token.
 SFI_API const char * sfi_writer_open(const struct sfi_format * format, const char * request, struct sfi_writer ** out);
 
 // -> {token}, chosen from the context's last logits and accepted.

@@ -33,6 +33,28 @@ class ToolCall:
     arguments: str
 
 
+@dataclass(frozen=True)
+class Logprob:
+    """One token of a reply that asked for `logprobs`, with the likeliest in its place. It comes before its text."""
+
+    token: int
+    piece: bytes
+    logprob: float
+    best: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A prompt shares only `shared` tokens with the most similar cached text, which has `cached`.
+
+    `message` is the index of the last message that starts within what they share.
+    """
+
+    shared: int
+    cached: int
+    message: int | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """A whole reply, and the last event of its stream.
@@ -42,10 +64,13 @@ class Result:
             "length" at `max_tokens`, "context" where the context is full, or "cancelled".
         prompt_tokens: All of the prompt, with `cached_tokens`, which did not have to be read.
         reply_tokens: With the reasoning.
-        prompt_seconds: From the start of the model's work on this reply to its first token.
+        prompt_seconds: The model's work on this reply until its first token.
         reply_seconds: From the first token to the last.
         dropped_messages: The oldest messages that `overflow="drop"` left out of the prompt.
         sfi: The steps of this reply alone.
+        stop: The stop string that ended it.
+        logprobs: One for each token, if they were asked for.
+        divergence: Why less was cached than might have been. None if the prompt only adds to a cached text.
     """
 
     text: str
@@ -59,6 +84,9 @@ class Result:
     reply_seconds: float
     dropped_messages: int
     sfi: SfiStats
+    stop: str | None = None
+    logprobs: tuple[Logprob, ...] = ()
+    divergence: Divergence | None = None
 
     @property
     def prompt_speed(self) -> float:
@@ -84,5 +112,5 @@ class Result:
         return message
 
 
-Piece: TypeAlias = Text | Reasoning | ToolCall
+Piece: TypeAlias = Text | Reasoning | ToolCall | Logprob
 Event: TypeAlias = Piece | Result

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sfi_gguf.chat.events import Message
-from sfi_gguf.chat.values import BoundedCopy
+from sfi_gguf.chat.values import BoundedCopy, json_object
 from sfi_gguf.errors import InputError
 
 MAX_MESSAGES = 10_000
@@ -28,10 +28,12 @@ def plain(message: Message) -> Message:
     """A checked message as a template gets it: its content one string, each call's arguments a dict."""
     content = message.get("content") or ""
     if isinstance(content, list):
-        content = "\n".join(part["text"] for part in content)
+        content = "\n".join(part[part["type"]] for part in content)
+    if isinstance(message.get("refusal"), str):
+        content = content or message["refusal"]
     result = {"role": message["role"], "content": content} | {key: message[key] for key in _STRINGS if message.get(key)}
     for call in message.get("tool_calls") or ():
-        arguments = BoundedCopy("the messages").arguments(call["function"].get("arguments", {}), "arguments")
+        arguments = _arguments(call["function"], "arguments", BoundedCopy("the messages"))
         function = {"name": call["function"]["name"], "arguments": arguments}
         result.setdefault("tool_calls", []).append(
             {"id": call.get("id") or "", "type": "function", "function": function}
@@ -64,7 +66,8 @@ def _checked(given: Any, where: str, copier: BoundedCopy) -> Message:
 def _check_content(content: Any, where: str) -> None:
     if isinstance(content, list):
         for index, part in enumerate(content):
-            if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            kind = part.get("type") if isinstance(part, dict) else None
+            if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
                 raise InputError(f'{where}[{index}] must be {{"type": "text", "text": ...}}: only text can be read')
     elif not isinstance(content, str | None):
         raise InputError(f"{where} must be a string or a list of text parts, not {content!r:.60}")
@@ -77,7 +80,16 @@ def _check_call(call: Any, where: str, copier: BoundedCopy) -> None:
     if not isinstance(function.get("name"), str) or not function["name"]:
         raise InputError(f"{where}.function.name must be the name of a tool")
     _check_string(call.get("id"), f"{where}.id")
-    copier.arguments(function.get("arguments", {}), f"{where}.function.arguments")
+    _arguments(function, f"{where}.function.arguments", copier)
+
+
+def _arguments(function: dict[str, Any], where: str, copier: BoundedCopy) -> dict[str, Any]:
+    """A model may have written them, or been cut off in them. A client sends that back for the rest of the chat."""
+    given = function.get("arguments")
+    parsed = json_object(given) if isinstance(given, str) else given or {}
+    if not isinstance(parsed, dict | None):
+        raise InputError(f"{where} must be a JSON object, as a string or a dict")
+    return dict(copier.copy({"unparsed": given} if parsed is None else parsed, where))
 
 
 def _check_string(value: Any, where: str) -> None:

@@ -41,7 +41,7 @@ _INT32 = 2**31 - 1
 
 
 class Model:
-    """Loads a model, downloading it first if need be. Replies are written one at a time, on a thread of its own.
+    """Loads a model, downloading it first if need be. Replies are written in turn, on a thread of its own.
 
     Args:
         name: A GGUF file, a Hugging Face name (`user/repo[:quant]`) or an Ollama name.
@@ -116,8 +116,8 @@ class Model:
         self, messages: Sequence[Message], *, on_progress: OnProgress | None = None, **options: Unpack[Options]
     ) -> Reply:
         """Replies to a list of messages and keeps none. The longest start that was read before is not read again."""
-        write = partial(self._responder.respond, checked_messages(messages), checked(options), None)
-        return Reply(self._worker.stream(write), on_progress, self)
+        task = partial(self._responder.chat_task, checked_messages(messages), checked(options))
+        return Reply(self._responder.submit(task), on_progress, self)
 
     def complete(
         self, prompt: str | Sequence[int], *, on_progress: OnProgress | None = None, **options: Unpack[Options]
@@ -125,8 +125,15 @@ class Model:
         """Continues a text or a list of tokens, with no template."""
         if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
             raise InputError(f"the prompt must be a string or a list of tokens, not {prompt!r:.60}")
-        write = partial(self._responder.complete, prompt if isinstance(prompt, str) else list(prompt), checked(options))
-        return Reply(self._worker.stream(write), on_progress, self)
+        task = partial(self._responder.text_task, prompt if isinstance(prompt, str) else list(prompt), checked(options))
+        return Reply(self._responder.submit(task), on_progress, self)
+
+    def count_tokens(self, prompt: str | Sequence[Message], **options: Unpack[Options]) -> int:
+        """Of a text alone, or of the whole prompt that `respond` would make. It does not wait for replies to end."""
+        if isinstance(prompt, str):
+            return len(self._worker.call(partial(self._responder.weights.tokenize, prompt, special=False)))
+        render = partial(self._responder.template.render, checked_messages(prompt), checked(options))
+        return len(self._worker.call(render).tokens)
 
     def sfi_status(self) -> SfiStats:
         """The `kernel` that replies will use, and the `reason` if SFI does not cover this model. The counts are 0."""
@@ -147,7 +154,7 @@ class Model:
 
 
 def responder_of(model: Model) -> Responder:
-    """For `Conversation`. It is no attribute of `Model`, whose attributes are public."""
+    """For `Conversation` and the server. It is no attribute of `Model`, whose attributes are public."""
     return model._responder  # noqa: SLF001
 
 

@@ -27,18 +27,22 @@ class Options(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     seed: int | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
     reasoning: bool | None
     reasoning_budget: int | None
     json_schema: Mapping[str, Any] | None
+    grammar: str | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | None  # "auto", "none", "required" or a tool's name
     parallel_tool_calls: bool | None
     template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
     dense: bool | None
     overflow: Literal["error", "drop"] | None
 
 
-# Each one's type, lowest and highest value. All but max_tokens are the sampler's.
+# Each one's type, lowest and highest value. The sampler takes those that it knows.
 NUMBERS: dict[str, tuple[type, float, float]] = {
     "temperature": (float, 0, 100),
     "top_k": (int, 0, _INT32),
@@ -50,11 +54,15 @@ NUMBERS: dict[str, tuple[type, float, float]] = {
     "seed": (int, 0, 2**32 - 2),
     "max_tokens": (int, 1, _INT32),
     "reasoning_budget": (int, 0, _INT32),
+    "logprobs": (int, 0, 100),
 }
 _TYPES: dict[str, tuple[Any, str]] = {
     "reasoning": (bool, "True or False"),
     "parallel_tool_calls": (bool, "True or False"),
     "dense": (bool, "True or False"),
+    "continue_final_message": (bool, "True or False"),
+    "logit_bias": (Mapping, "a dict from tokens to numbers"),
+    "grammar": (str, "a string in GBNF"),
     "json_schema": (Mapping, "a dict"),
     "template_kwargs": (Mapping, "a dict"),
     "tools": (list | tuple, "a list"),
@@ -80,6 +88,11 @@ def checked(options: Mapping[str, Any]) -> Options:
         stops = given["stop"] = (given["stop"],) if isinstance(given["stop"], str) else tuple(given["stop"])
         if len(stops) > MAX_STOPS or not all(isinstance(stop, str) and stop for stop in stops):
             raise InputError(f"stop must be at most {MAX_STOPS} strings, none of them empty")
+    if "logit_bias" in given:
+        given["logit_bias"] = dict(given["logit_bias"])
+        for token, bias in given["logit_bias"].items():
+            check_number("a token in logit_bias", token, int, 0, _INT32)
+            check_number("a bias in logit_bias", bias, float, -100, 100)
     return cast(Options, given)
 
 

@@ -50,6 +50,11 @@ class Channel:
         self.wakers: set[Callable[[], object]] = set()
         self._unclaimed = [write]
 
+    @property
+    def work(self) -> Callable[[Channel], Result] | None:
+        """None once it has been claimed."""
+        return next(iter(self._unclaimed), None)
+
     def claim(self) -> Callable[[Channel], Result] | None:
         """Gives the work to the first who asks: the worker, or whoever cancels it in the queue."""
         try:
@@ -150,6 +155,7 @@ class Reply:
                     self._on_progress(*item)
         finally:
             self._channel.wakers.discard(wake)
+            self._on_progress = None  # it may be what raised
             self._channel.cancel()
 
 

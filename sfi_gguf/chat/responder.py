@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
-from sfi_gguf.chat.events import Message, Result
+from sfi_gguf.chat.events import Divergence, Message, Result
+from sfi_gguf.chat.guests import Guests
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.prompt import overflow
 from sfi_gguf.chat.prompt.template import Prompt, Template
 from sfi_gguf.chat.reply import Channel
-from sfi_gguf.chat.turn import Turn
+from sfi_gguf.chat.turn import Steps, Turn
 from sfi_gguf.chat.worker import Worker
 from sfi_gguf.engine.context import DecodeError
 from sfi_gguf.engine.weights import Weights
@@ -35,25 +37,43 @@ class ConversationState:
     today: date | None = None  # templates put the date before the document, so a chat keeps that of its first turn
 
 
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """A prompt that fits, and all else that its reply needs. A plain completion has no `messages`."""
+
+    prompt: Prompt
+    options: Options
+    messages: Sequence[Message] = ()
+    n_dropped: int = 0
+    state: ConversationState | None = None
+
+
 class Responder:
-    """Owns what it is given, until `worker` is closed. Call its methods through `worker`."""
+    """Owns what it is given, until `worker` is closed. Call its methods through `worker`, but for `submit`."""
 
     def __init__(self, weights: Weights, template: Template, pool: Pool) -> None:
         self.pool = pool
-        self._weights = weights
-        self._template = template
+        self.weights = weights
+        self.template = template
         self._last_used: Slot | None = None  # from the start of a reply until it has been tidied up
         self.worker = Worker(tidy=self._tidy, finish=self._close)
+        self._guests = Guests(self.worker, pool.slots.fits_beside_busy)
+
+    def submit(self, prepare: Callable[[], Task]) -> Channel:
+        """Queues a reply of no conversation. If it is short, it does not wait for a long reading."""
+        return self.worker.stream(_Request(self, functools.cache(prepare)))
 
     def respond(
         self, messages: list[Message], options: Options, state: ConversationState | None, channel: Channel
     ) -> Result:
+        return self.run(self.chat_task(messages, options, state), channel)
+
+    def chat_task(self, messages: list[Message], options: Options, state: ConversationState | None = None) -> Task:
         if not messages:
             raise InputError("there is no message to reply to; send one first")
 
         def render(kept: list[Message]) -> Prompt:
-            self._refuse_huge("".join(str(message.get("content") or "") for message in kept))
-            return self._checked(self._template.render(kept, options, state.today if state else None))
+            return self._checked(self.render(kept, options, state.today if state else None))
 
         if options.get("overflow") == "drop":
             prompt, n_dropped = overflow.drop_oldest(messages, render, self.pool.capacity)
@@ -61,13 +81,60 @@ class Responder:
             prompt, n_dropped = render(messages), 0
         if n_dropped:
             _log.warning("the context is full, so the model no longer sees %d early messages", n_dropped)
-        result = self._run(prompt, options, state, channel, last_role=messages[-1]["role"])
-        return replace(result, dropped_messages=n_dropped)
+        return Task(prompt=prompt, options=options, messages=messages, n_dropped=n_dropped, state=state)
 
-    def complete(self, prompt: str | Sequence[int], options: Options, channel: Channel) -> Result:
+    def text_task(self, prompt: str | Sequence[int], options: Options) -> Task:
         if isinstance(prompt, str):
-            self._refuse_huge(prompt)
-        return self._run(self._checked(self._template.raw(prompt, options)), options, None, channel, last_role=None)
+            self.refuse_huge(prompt)
+        return Task(prompt=self._checked(self.template.raw(prompt, options)), options=options)
+
+    def render(self, messages: list[Message], options: Options, today: date | None = None) -> Prompt:
+        """The prompt need not fit, but one that is far too long is refused."""
+        self.refuse_huge("".join(str(message.get("content") or "") for message in messages))
+        return self.template.render(messages, options, today)
+
+    def run(self, task: Task, channel: Channel) -> Result:
+        """Writes a reply, and in its pauses runs errands and short replies."""
+        self._guests.start()
+        try:
+            with closing(self.steps(task, channel)) as steps:
+                while True:
+                    pause = next(steps)
+                    self.worker.run_errands()
+                    self._guests.serve(pause)
+        except StopIteration as end:
+            result: Result = end.value
+            return result
+
+    def steps(self, task: Task, channel: Channel, *, as_guest: bool = False) -> Steps:
+        began = time.perf_counter()
+        prompt, options, state = task.prompt, task.options, task.state
+        with closing(prompt.writer()) as writer:
+            pieces = self.weights if task.messages else None  # a completion's tokens must stay exactly as they are
+            saved = state.saved_kv if state else None
+            sfi = self.pool.slots.config.sfi
+            if sfi and options.get("dense"):
+                sfi = replace(sfi, sparse=False)
+            dense = not (sfi and sfi.reads_sparsely)
+            same, n_held = self.pool.nearest(prompt.tokens, pieces)
+            slot, tokens = self.pool.take(prompt.tokens, pieces, state, saved, channel.cancelled, dense=dense)
+            if not as_guest:
+                self._last_used = slot
+            if sfi:
+                slot.context.configure(sfi)
+            starts_turn = not task.messages or task.messages[-1]["role"] != "tool"
+            turn, slot.busy = Turn(self.pool.slots, slot, tokens, channel), True
+            try:
+                result = yield from turn.run(writer, options.get("max_tokens"), began, starts_turn=starts_turn)
+            except DecodeError:
+                slot.context.clear()  # a recurrent state may be half updated
+                raise
+            finally:
+                slot.busy = False
+        if result.cached_tokens <= same.n_cached < n_held and same.n_prompt < len(prompt.tokens):
+            message = prompt.message_at(same.n_prompt, task.messages)
+            result = replace(result, divergence=Divergence(same.n_cached, n_held, message))
+        return replace(result, dropped_messages=task.n_dropped)
 
     def save(self, state: ConversationState, path: Path, edited: list[Message] | None, options: Options) -> bool:
         """Writes a conversation's KV, without what is no longer in the `edited` messages. False if there is none."""
@@ -75,8 +142,8 @@ class Responder:
         if slot is None or (edited is not None and (not edited or slot is self._last_used)):
             return False
         if edited:
-            tokens = self._template.render(edited, options, state.today).tokens
-            slot.context.rewind(match(slot.context.tokens, tokens, self._weights).n_cached)
+            tokens = self.template.render(edited, options, state.today).tokens
+            slot.context.rewind(match(slot.context.tokens, tokens, self.weights).n_cached)
         if slot.context.tokens:
             self.pool.store.save(path, slot)
         return bool(slot.context.tokens)
@@ -85,42 +152,36 @@ class Responder:
         self.pool.slots.drop(self.pool.slots.of(state))
 
     def _tidy(self) -> None:
+        self._guests.finish()
         slot, self._last_used = self._last_used, None
         if slot and slot in self.pool.slots.all:
             self.pool.store.offer(slot)
 
     def _close(self) -> None:
         self.pool.slots.close()
-        self._template.close()
-        self._weights.close()
+        self.template.close()
+        self.weights.close()
 
-    def _refuse_huge(self, text: str) -> None:
-        overflow.refuse_huge(
-            text, lambda sample: len(self._weights.tokenize(sample, special=False)), self.pool.capacity
-        )
+    def refuse_huge(self, text: str) -> None:
+        overflow.refuse_huge(text, lambda sample: len(self.weights.tokenize(sample, special=False)), self.pool.capacity)
 
     def _checked(self, prompt: Prompt) -> Prompt:
         overflow.check_fits(len(prompt.tokens), self.pool.capacity)
         return prompt
 
-    def _run(
-        self, prompt: Prompt, options: Options, state: ConversationState | None, channel: Channel, last_role: str | None
-    ) -> Result:
-        """`last_role` is None for a plain completion, whose tokens must stay exactly as they are."""
-        began = time.perf_counter()
-        with closing(prompt.writer()) as writer:
-            pieces, saved = self._weights if last_role else None, state.saved_kv if state else None
-            sfi = self.pool.slots.config.sfi
-            if sfi and options.get("dense"):
-                sfi = replace(sfi, sparse=False)
-            dense = not (sfi and sfi.reads_sparsely)
-            slot, tokens = self.pool.take(prompt.tokens, pieces, state, saved, channel.cancelled, dense=dense)
-            self._last_used = slot
-            if sfi:
-                slot.context.configure(sfi)
-            turn = Turn(self.pool.slots, slot, tokens, channel, self.worker.run_errands)
-            try:
-                return turn.run(writer, options.get("max_tokens"), began, starts_turn=last_role != "tool")
-            except DecodeError:
-                slot.context.clear()  # a recurrent state may be half updated
-                raise
+
+@dataclass(frozen=True)
+class _Request:
+    """The work of a `Channel`, and a `Guest`."""
+
+    responder: Responder
+    task: Callable[[], Task]
+
+    def __call__(self, channel: Channel) -> Result:
+        return self.responder.run(self.task(), channel)
+
+    def n_tokens(self) -> int:
+        return len(self.task().prompt.tokens)
+
+    def steps(self, channel: Channel) -> Steps:
+        return self.responder.steps(self.task(), channel, as_guest=True)

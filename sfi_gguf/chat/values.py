@@ -45,20 +45,19 @@ class BoundedCopy:
             raise InputError(f"an object in {where} must have at most {MAX_KEYS:,} keys, all of them strings")
         return {self._text(key): self.copy(item, where, depth + 1) for key, item in value.items()}
 
-    def arguments(self, value: Any, where: str) -> dict[str, Any]:
-        """A tool call's arguments, from a dict or from its JSON."""
-        if isinstance(value, str):
-            try:
-                value = json.loads(value.strip() or "{}")
-            except (ValueError, RecursionError):
-                raise InputError(f"{where} is not valid JSON: {value!r:.60}") from None
-        if not isinstance(value, Mapping | None):  # clients send null for a tool without parameters
-            raise InputError(f"{where} must be a JSON object, as a string or a dict")
-        return dict(self.copy(value or {}, where))
-
     def _text(self, text: str) -> str:
         self._characters += len(text)
         if self._characters > self._max_characters:
             raise InputError(f"{self._what} may hold at most {self._max_characters:,} characters")
         # UTF-8 has no lone surrogates: each becomes U+FFFD.
         return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    """A tool call's arguments, or None if they are no object within the limits."""
+    try:
+        value = BoundedCopy("a call").copy(json.loads(text.strip() or "{}"), "a call")
+    except (ValueError, RecursionError):
+        return None
+    # Clients send null for a tool without parameters.
+    return value if isinstance(value, dict) else {} if value is None else None

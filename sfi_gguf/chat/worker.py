@@ -28,7 +28,7 @@ class Worker:
         self._finish = finish
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._errands: deque[Callable[[], None]] = deque()
-        self._channels: set[Channel] = set()
+        self._channels: dict[Channel, None] = {}  # in order
         self._lock = threading.RLock()  # a finalizer may come in while it is held
         self._closed = False
         # A daemon, because Python waits for other threads before it runs the finalizer that ends this one.
@@ -47,11 +47,15 @@ class Worker:
                         channel.end(error)
                     self._tidy()
             finally:
-                self._channels.discard(channel)
+                self._channels.pop(channel)
 
         with self._lock:
             self._put(job, channel)
         return channel
+
+    def waiting(self) -> list[Channel]:
+        """The replies that have not been started, the oldest first."""
+        return [channel for channel in self._channels.copy() if channel.work]
 
     def call(self, function: Callable[[], T]) -> T:
         """An errand: it does not wait for replies to end, but runs between two of their steps."""
@@ -93,7 +97,7 @@ class Worker:
         if self._closed:
             raise ModelError("the model is closed; open it again")
         if channel:
-            self._channels.add(channel)
+            self._channels[channel] = None
         self._jobs.put(job)
 
     def _serve(self) -> None:

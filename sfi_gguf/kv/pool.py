@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sfi_gguf.engine.context import Cancel
 from sfi_gguf.kv.capacity import SHORT, Capacity
-from sfi_gguf.kv.prefix import Pieces, match
+from sfi_gguf.kv.prefix import Match, Pieces, match
 from sfi_gguf.kv.slots import WORTH_COPYING, Slot, Slots
 from sfi_gguf.kv.store import KvStore
 
@@ -44,9 +44,15 @@ class Pool:
         self.slots.reserve(slot, len(prompt) + 1)
         return slot, prompt
 
+    def nearest(self, prompt: list[int], pieces: Pieces | None) -> tuple[Match, int]:
+        """The longest match with what a context holds, and how many tokens that context has."""
+        held = (slot.context.tokens for slot in self.slots.all if not slot.busy)
+        matches = ((match(tokens, prompt, pieces), len(tokens)) for tokens in held)
+        return max(matches, key=lambda found: (found[0], -found[1]), default=(Match(0, 0), 0))
+
     def _choose(self, prompt: list[int], pieces: Pieces | None, conversation: object | None, dense: bool) -> Slot:
         """The prompt's own context, unless another holds much more of it. Failing both, a new one."""
-        same = {slot: match(slot.context.tokens, prompt, pieces).n_cached for slot in self.slots.all}
+        same = {slot: match(slot.context.tokens, prompt, pieces).n_cached for slot in self.slots.all if not slot.busy}
         kept = {s: s.context.reach(n, dense=dense) if len(prompt) < self._limit(s) else 0 for s, n in same.items()}
         if conversation is None:
             # A prompt that repeats nearly all of a context's last one is its next turn.

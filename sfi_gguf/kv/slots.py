@@ -26,6 +26,7 @@ class Slot:
     shape: Shape
     conversation: object | None  # no other prompt overwrites a conversation's context while there is room
     n_prompt: int = 0  # where its last reply starts
+    busy: bool = False  # in the middle of a reply, so that no other may use or drop it
 
     @property
     def is_short(self) -> bool:
@@ -67,6 +68,10 @@ class Slots:
         if slot.shape != shape:
             self._resize(slot, shape)
         return slot
+
+    def fits_beside_busy(self, n_tokens: int) -> bool:
+        shape = self._capacity.shape_for(n_tokens + 1, self._capacity.types_for(n_tokens))
+        return self._capacity.fits([shape, *(slot.shape for slot in self.all if slot.busy)])
 
     def room(self, slot: Slot) -> int:
         """The most tokens for which `reserve` leaves the context as it is."""
@@ -131,10 +136,10 @@ class Slots:
         if len(peers) >= MAX_CONTEXTS:
             small = [slot for slot in peers if len(slot.context.tokens) <= 2 * n_tokens + WORTH_COPYING]
             candidates = small + peers if len(peers) > MAX_CONTEXTS else small
-            self.drop(next((slot for slot in candidates if slot is not kept), None))
+            self.drop(next((slot for slot in candidates if slot is not kept and not slot.busy), None))
 
         # By memory. Short ones go first, and nobody's before a conversation's. A short one never pushes out a long one.
-        candidates = [s for s in self.all if s not in (replaced, kept) and (s.is_short or not short)]
+        candidates = [s for s in self.all if s not in (replaced, kept) and not s.busy and (s.is_short or not short)]
         for slot in sorted(candidates, key=lambda slot: (not slot.is_short, slot.conversation is not None)):
             if not self._capacity.fits([new, *(s.shape for s in self.all if s is not replaced)]):
                 self.drop(slot)

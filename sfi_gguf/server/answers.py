@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
-from sfi_gguf.chat.events import Piece, Reasoning, Result, Text
+from sfi_gguf.chat.events import Logprob, Piece, Reasoning, Result, Text
 
 Json: TypeAlias = dict[str, Any]
 
@@ -79,7 +79,7 @@ class ChatAnswer(Answer):
         return {"message": result.message | {"content": content, "refusal": None}}
 
     def _delta(self, piece: Piece | None) -> Json:
-        if piece is None:
+        if piece is None or isinstance(piece, Logprob):
             return {"delta": {}}
         if isinstance(piece, Text):
             return {"delta": {"content": piece.text}}

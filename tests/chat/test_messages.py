@@ -37,6 +37,17 @@ def test_arguments_are_a_string_or_a_dict(given, parsed):
     assert plain(message)["tool_calls"][0]["function"]["arguments"] == parsed
 
 
+@pytest.mark.parametrize("text", ['{"city": "Os', "[]", '{"x": NaN}', "[" * 100_000], ids=range(4))
+def test_arguments_that_a_model_got_wrong_stay_in_the_history(text):
+    (message,) = checked_messages([calling(arguments=text)])
+    assert plain(message)["tool_calls"][0]["function"]["arguments"] == {"unparsed": text}
+
+
+@pytest.mark.parametrize("fields", [{"content": [{"type": "refusal", "refusal": "No."}]}, {"refusal": "No."}])
+def test_a_refusal_is_text(fields):
+    assert plain(*checked_messages([{"role": "assistant", **fields}]))["content"] == "No."
+
+
 def test_a_lone_surrogate_becomes_a_replacement_character():
     assert checked_messages([{"role": "user", "content": "a\ud800\0\ud83e\udd99"}])[0]["content"] == "a\ufffd\0🦙"
 
@@ -55,12 +66,9 @@ def test_a_lone_surrogate_becomes_a_replacement_character():
         ({"role": "user", "content": "a", "tool_calls": [{}]}, r"messages\[1\].tool_calls"),
         ({"role": "assistant", "tool_calls": ["f"]}, r"messages\[1\].tool_calls\[0\]"),
         (calling(name=""), r"function.name"),
-        (calling(arguments="{"), r"function.arguments is not valid JSON"),
         ({"role": "assistant", "function_call": {"name": "f"}}, "use tool_calls"),
-        (calling(arguments="[]"), r"function.arguments must be a JSON object"),
-        (calling(arguments='{"x": NaN}'), "not finite"),
+        (calling(arguments=[1]), r"function.arguments must be a JSON object"),
         (calling(arguments={"x": 10**400}), "not finite"),
-        (calling(arguments="[" * 100_000), "not valid JSON"),
         (calling(arguments=nested(5_000)), "nested more than 64"),
         (calling(arguments={str(i): 0 for i in range(2_001)}), "at most 2,000 keys"),
     ],

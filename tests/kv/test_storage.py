@@ -165,7 +165,7 @@ def test_a_chat_keeps_its_date_so_tomorrow_it_is_not_read_again(tiny, tmp_path, 
         chat = Conversation(model, **GREEDY)
         chat.ask(words(300))
         chat.save(tmp_path / "chat")
-        assert b"2021-03-04 04 Mar 2021" in model._responder._weights.text(contexts(model)[0].tokens)
+        assert b"2021-03-04 04 Mar 2021" in model._responder.weights.text(contexts(model)[0].tokens)
     assert resume(tiny(), tmp_path / "chat", chat_template=template).cached_tokens > 300
 
 

@@ -18,6 +18,7 @@ from server_tools import CHAT, TEXT, Spy, chunks_of, read, serve_command, servin
 from wired_models import MARKERS, MIXED, NO_MARKER, write_marker_model
 
 from sfi_gguf import Model
+from sfi_gguf.chat import guests
 from sfi_gguf.cli.main import main
 
 A, B = MARKERS[:2]
@@ -38,6 +39,11 @@ def path(tmp_path_factory):
 def model(path):
     with Model(path, n_threads=1) as model:
         yield Spy(model)
+
+
+@pytest.fixture(autouse=True)
+def nobody_passes_a_reading(monkeypatch):
+    monkeypatch.setattr(guests, "LONGEST_PROMPT", 0)
 
 
 def occupy(server):
@@ -179,7 +185,7 @@ def test_a_signal_ends_the_command_cleanly_and_its_log_has_no_prompt(path, tmp_p
         assert server.ask(CHAT, {"messages": [{"role": private, "content": private}]}, key).status == 400
         with closing(server.open(CHAT, {**LONG_PROMPT, "stream": True}, key)) as running:
             response = running.getresponse()
-            with closing(server.open(CHAT, ENDLESS, key)) as waiting:
+            with closing(server.open(CHAT, LONG_PROMPT, key)) as waiting:
                 server.wait_for_requests(2)
                 server.process.send_signal(number)
                 assert read(waiting).refusal == (503, "shutting_down")

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from sfi_gguf.chat import native
 from sfi_gguf.chat.events import Piece, Reasoning, Text, ToolCall
 from sfi_gguf.chat.output.text import Chunk
-from sfi_gguf.chat.values import BoundedCopy
-from sfi_gguf.errors import InputError
+from sfi_gguf.chat.values import json_object
 
 # Upstream's parser starts from the beginning each time. So past SHORT bytes it rests for REST times what it took.
 SHORT = 2_000
@@ -43,6 +42,10 @@ class Splitter:
         self._next_parse = 0.0
         self._broken = False
         self._calls: list[ToolCall] = []  # those before the break
+
+    def skip_prefill(self) -> None:
+        """What the prompt holds of a continued message is not given out again."""
+        self._shown = self._parse("growing") or self._shown
 
     def feed(self, chunks: list[Chunk]) -> list[Piece]:
         if self._broken:
@@ -126,9 +129,7 @@ class Splitter:
         """Those with all of their arguments, in a form that can come back in a message."""
         calls = []
         for call in parse.calls:
-            try:
-                arguments = BoundedCopy("a call").arguments(call["arguments"], "arguments")
-            except InputError:
+            if (arguments := json_object(call["arguments"])) is None:
                 continue
             calls.append(ToolCall(self._new_id(call["id"]), call["name"], json.dumps(arguments, ensure_ascii=False)))
         return calls

@@ -29,7 +29,11 @@ class ReplyText:
         self._waiting: deque[Chunk] = deque()
         self._n_waiting = 0  # characters
         self._held = ""  # the end of what waits, which may become a stop string
-        self.stopped = False
+        self.stop: str | None = None  # the one that was met
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
 
     def feed(self, piece: bytes, token: int = PLAIN) -> list[Chunk]:
         if self.stopped:
@@ -43,11 +47,11 @@ class ReplyText:
         self._n_waiting += len(added)
 
         text = self._held + added
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        self.stopped = bool(starts)
-        if not starts:
-            starts = [next(i for i in range(len(text) + 1) if i == len(text) or self._may_stop(text[i:]))]
-        self._held = text[min(starts) :]
+        if met := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            start, self.stop = min(met)
+        else:
+            start = next(i for i in range(len(text) + 1) if i == len(text) or self._may_stop(text[i:]))
+        self._held = text[start:]
         return self._release(self._n_waiting - len(self._held))
 
     def flush(self) -> list[Chunk]:

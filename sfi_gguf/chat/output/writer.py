@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from sfi_gguf.chat import native
 from sfi_gguf.chat.events import Piece, Text
 from sfi_gguf.chat.options import NUMBERS, Options
+from sfi_gguf.chat.output.logprobs import logprob_of
 from sfi_gguf.chat.output.splitter import Splitter
 from sfi_gguf.chat.output.text import PLAIN, Chunk, ReplyText
+from sfi_gguf.engine.context import Logits
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
 
@@ -32,28 +35,46 @@ class ReplyFormat:
 class Writer:
     def __init__(self, form: ReplyFormat) -> None:
         self._weights = form.weights
+        self._options = form.options
+        self._way_out = "change the grammar" if form.options.get("grammar") else "simplify the schema or the tools"
         self.is_end = form.weights.is_end
         stops = (*(form.options.get("stop") or ()), *form.stops)
         self._text = ReplyText(stops)
         self._kept = "\0".join((*form.markers, *stops))  # other control tokens are left out
-        request = {name: value for name, value in form.options.items() if name in NUMBERS and name != "max_tokens"}
+        request = {name: value for name, value in form.options.items() if name in (*NUMBERS, "grammar")}
+        biases = form.options.get("logit_bias") or {}
+        if any(token >= form.weights.n_vocab for token in biases):
+            raise InputError(f"the tokens in logit_bias must be from 0 to {form.weights.n_vocab - 1}")
+        request |= {"logit_bias": list(biases.items()), "work": GRAMMAR_WORK}
         try:
-            self._handle, _ = native.make("writer", form.handle.pointer, request | {"work": GRAMMAR_WORK})
+            self._handle, _ = native.make("writer", form.handle.pointer, request)
         except native.NativeError as error:
-            raise InputError(f"no grammar can be built ({error}); simplify the schema or the tools") from None
+            raise InputError(f"no grammar can be built ({error}); {self._way_out}") from None
         self._splitter = Splitter(self._handle, form.reasoning_ends, form.used_ids) if form.parsed else None
+        if self._splitter and form.options.get("continue_final_message"):
+            self._splitter.skip_prefill()
 
     @property
     def stopped(self) -> bool:
         """Whether a stop string was met."""
         return self._text.stopped
 
+    @property
+    def stop(self) -> str | None:
+        """Which, if it was one of the caller's."""
+        return self._text.stop if self._text.stop in (self._options.get("stop") or ()) else None
+
+    def logprobs(self, token: int, logits: Callable[[], Logits]) -> list[Piece]:
+        """Of the token just sampled, if they are wanted."""
+        n_best = self._options.get("logprobs")
+        return [] if n_best is None else [logprob_of(token, logits(), n_best, self._weights.piece)]
+
     def sample(self, ctx: int) -> int:
         """Chooses a token from the last logits of a llama_context, and accepts it."""
         try:
             return native.sample(self._handle, ctx)
         except native.NativeError as error:
-            raise InputError(f"the reply cannot go on ({error}); simplify the schema or the tools") from None
+            raise InputError(f"the reply cannot go on ({error}); {self._way_out}") from None
 
     def feed(self, token: int) -> list[Piece]:
         """Takes each sampled token but an end token."""

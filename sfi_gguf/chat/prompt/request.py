@@ -26,6 +26,7 @@ def chat_request(options: Options, today: date | None = None) -> dict[str, Any]:
     if today:  # for strftime_now, and the two variables that upstream sets from the clock
         noon = int(datetime.combine(today, time(12)).timestamp())
         kwargs = {"sfi_today": noon, "datetime": f"{today:%b %d %Y}", "date_string": f"{today:%d %b %Y}"} | kwargs
+    check_grammar(options)
     tools = checked_tools(options.get("tools") or ())
     choice = options.get("tool_choice") or "auto"
     request = {
@@ -33,7 +34,8 @@ def chat_request(options: Options, today: date | None = None) -> dict[str, Any]:
         "tool_choice": choice,
         "parallel": options.get("parallel_tool_calls") is not False,
         "generic_tools": False,
-        "thinking": options.get("reasoning", thinking),
+        "thinking": options.get("reasoning", thinking) and not options.get("grammar"),
+        "continues": bool(options.get("continue_final_message")),
         "kwargs": kwargs,
     }
     if choice not in ("auto", "none", "required"):
@@ -49,3 +51,12 @@ def chat_request(options: Options, today: date | None = None) -> dict[str, Any]:
             raise InputError('json_schema leaves no room for a tool call; drop one of them, or pass tool_choice="none"')
         request["schema"] = checked_schema(schema)
     return request
+
+
+def check_grammar(options: Options) -> None:
+    if not (grammar := options.get("grammar")):
+        return
+    if options.get("json_schema") is not None or (options.get("tools") and options.get("tool_choice") != "none"):
+        raise InputError("a grammar cannot be combined with json_schema or tools; drop one of them")
+    if len(grammar) > MAX_CHARACTERS or "\0" in grammar:
+        raise InputError(f"a grammar may have at most {MAX_CHARACTERS:,} characters, and no NUL")

@@ -17,8 +17,8 @@ from sfi_gguf.chat.messages import plain
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.output.writer import ReplyFormat, Writer
 from sfi_gguf.chat.prompt import fallbacks
-from sfi_gguf.chat.prompt.escape import Escaper
-from sfi_gguf.chat.prompt.request import chat_request
+from sfi_gguf.chat.prompt.escape import MARK, Escaper
+from sfi_gguf.chat.prompt.request import chat_request, check_grammar
 from sfi_gguf.chat.prompt.schemas import checked_schema
 from sfi_gguf.chat.values import BoundedCopy
 from sfi_gguf.engine.weights import Weights
@@ -27,6 +27,7 @@ from sfi_gguf.errors import InputError
 _log = logging.getLogger("sfi_gguf")
 _QUESTION = {"role": "user", "content": "Is this message shown?"}
 _ANSWER = {"role": "assistant", "content": "Is this answer shown?", "reasoning_content": "Hm."}
+_ENOUGH = 40  # characters by which to find a message in a prompt
 _WAY_OUT = "--chat-template-file (chat_template=) gives another"
 
 
@@ -36,6 +37,7 @@ class Prompt:
 
     tokens: list[int]
     form: ReplyFormat
+    text: str = ""  # as the template wrote it
 
     def __post_init__(self) -> None:
         if not self.tokens:
@@ -43,6 +45,19 @@ class Prompt:
 
     def writer(self) -> Writer:
         return Writer(self.form)
+
+    def message_at(self, n_tokens: int, messages: Sequence[Message]) -> int | None:
+        """The index of the last message whose text starts within the first `n_tokens`."""
+        before = self.form.weights.text(self.tokens[:n_tokens])
+        whole = before + self.form.weights.text(self.tokens[n_tokens:])
+        found, at = None, 0
+        for index, message in enumerate(messages):
+            start = plain(message)["content"].strip()[:_ENOUGH].encode()
+            if start and (place := whole.find(start, at)) >= 0:
+                if place > len(before):
+                    break
+                found, at = index, place + len(start)
+        return found
 
 
 class Template:
@@ -65,6 +80,10 @@ class Template:
         if not messages:
             raise InputError("there are no messages to reply to")
         request = chat_request(options, today)
+        if request["continues"] and (len(messages) < 2 or messages[-1]["role"] != "assistant"):
+            raise InputError("continue_final_message needs a last message of the assistant's, after another")
+        if request["continues"] and messages[-1].get("tool_calls"):
+            raise InputError("a message with tool calls cannot be continued; send their results")
         shown = [plain(message) for message in messages]
         if self.can_reason:
             shown = [fallbacks.with_reasoning_apart(message) for message in shown]
@@ -84,13 +103,13 @@ class Template:
             weights=self._weights,
             handle=handle,
             options=options if request["thinking"] else options | {"reasoning_budget": 0},
-            parsed=True,
+            parsed=not options.get("grammar"),
             stops=(*self._stops, *answer["stops"]),
             markers=tuple(answer["markers"]),
             reasoning_ends=tuple(answer["reasoning_end"]),
             used_ids=frozenset(used),
         )
-        return Prompt(self._escaper.tokenize(text), form)
+        return Prompt(self._escaper.tokenize(text), form, text.replace(MARK, ""))
 
     def raw(self, prompt: str | Sequence[int], options: Options) -> Prompt:
         """The prompt as it is. Here the spelling of a control token is that token."""
@@ -104,6 +123,7 @@ class Template:
             tokens = [int(token) for token in prompt]
         else:
             raise InputError(f"a prompt must be a string, or tokens from 0 to {self._weights.n_vocab - 1}")
+        check_grammar(options)
         schema = options.get("json_schema")
         try:
             request = {} if schema is None else {"schema": checked_schema(schema)}
