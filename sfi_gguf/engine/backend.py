@@ -28,6 +28,7 @@ _get_variant = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int32)(("sfi_get_cpu_v
 class Gpu(NamedTuple):
     name: str
     free: int  # bytes
+    integrated: bool = False  # its memory is the host's
 
 
 @functools.cache
