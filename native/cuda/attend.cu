@@ -33,7 +33,7 @@ cudaError_t attend(const Params & params, void * work, int n_multiprocessors, cu
     const Call    call{params, LayerState(s, params.state), Work(s, work), count_splits(s, n_multiprocessors)};
 
     // The last two return at once unless the step is slow.
-    for (const auto launch_stage : {launch_sweep, launch_merge, launch_score, launch_choose}) {
+    for (const auto launch_stage : {launch_sweep, launch_scout, launch_merge, launch_score, launch_choose}) {
         if (const cudaError_t error = launch_stage(call, stream); error != cudaSuccess) {
             return error;
         }

@@ -1,12 +1,14 @@
 // What the kernels of one call share. The Selector's stages are numbered as in docs/architecture.md.
 //
 //   sweep.cu   reads K and V once: a partial softmax for each split, and on a slow step the logits
+//   scout.cu   on a fast step finds more rows, for a second sweep; on a slow step codes the keys
 //   merge.cu   merges the splits into the output; stages 1 and 2
 //   score.cu   stages 3 to 6
 //   choose.cu  stage 7, and packs the rows that are new
 #pragma once
 
 #include "op/op.h"
+#include "op/scout.h"
 #include "softmax.cuh"
 
 namespace sfi::cuda {
@@ -35,8 +37,9 @@ enum Moment { kF, kR, kFF, kFR, kRR, kMoments };
 // The scratch. A KV head's queries are consecutive: probe by probe, and head by head within a probe.
 struct Work {
     size_t     stride;     // of the arrays over rows, in whole words of a bitmap
-    float *    values;     // [n_head][n_splits][d_v] weighted sums of V
-    Softmax *  partials;   // [n_head][n_splits] over the same rows
+    size_t     n_blocks;   // of codes
+    float *    values;     // [n_head][2 * n_splits][d_v] weighted sums of V, from the first sweep and the second
+    Softmax *  partials;   // [n_head][2 * n_splits] over the same rows
     Softmax *  candidates; // [n_head * kMaxProbes][n_splits] over the candidates alone
     float *    logits;     // [n_head * kMaxProbes][stride]
     float *    prior;      // [n_head_kv][stride] squared key norms, then r
@@ -45,14 +48,20 @@ struct Work {
     uint32_t * ranks;      // [n_head_kv][stride]
     int32_t *  new_rows;   // [n_head_kv][max_selected]
     int32_t *  new_slots;  // [n_head_kv][max_selected]
+    uint8_t *  grades;     // [n_head_kv][n_blocks][kCodeRows]
+    int32_t *  counts;     // [kGrades] over the layer
+    int32_t *  found;      // [n_head_kv][n_blocks + kMaxSplits][kCodeRows] a list of rows for each split
+    int32_t *  n_found;    // [n_head_kv][n_splits]
     size_t     size;
 
-    Work(const Shape & s, void * base) : stride(round_up(s.n_kv, kWarp)) {
+    Work(const Shape & s, void * base) :
+        stride(round_up(s.n_kv, kWarp)),
+        n_blocks(s.has_codes ? ceil_div(s.n_kv, kCodeRows) : 0) {
         const size_t n_head = s.n_head, n_head_kv = s.n_head_kv, n_rows = s.max_selected ? stride : 0;
 
         Arena arena(base);
-        values     = arena.take<float>(n_head * kMaxSplits * s.d_v);
-        partials   = arena.take<Softmax>(n_head * kMaxSplits);
+        values     = arena.take<float>(n_head * 2 * kMaxSplits * s.d_v);
+        partials   = arena.take<Softmax>(n_head * 2 * kMaxSplits);
         candidates = arena.take<Softmax>(n_head * kMaxProbes * kMaxSplits);
         logits     = arena.take<float>(n_head * kMaxProbes * n_rows);
         prior      = arena.take<float>(n_head_kv * n_rows);
@@ -61,8 +70,14 @@ struct Work {
         ranks      = arena.take<uint32_t>(n_head_kv * n_rows);
         new_rows   = arena.take<int32_t>(n_head_kv * s.max_selected);
         new_slots  = arena.take<int32_t>(n_head_kv * s.max_selected);
+        grades     = arena.take<uint8_t>(n_head_kv * n_blocks * kCodeRows);
+        counts     = arena.take<int32_t>(kGrades);
+        found      = arena.take<int32_t>(s.has_codes ? n_head_kv * (n_blocks + kMaxSplits) * kCodeRows : 0);
+        n_found    = arena.take<int32_t>(n_head_kv * kMaxSplits);
         size       = arena.size();
     }
+
+    __device__ uint8_t * grades_of(int kv_head) const { return grades + kv_head * n_blocks * kCodeRows; }
 };
 
 // Every kernel's one argument.
@@ -73,6 +88,22 @@ struct Call {
     int        n_splits;
 
     __device__ bool is_slow() const { return p.step->kind == SFI_STEP_SLOW; }
+
+    __device__ bool scouts() const {
+        return p.shape.has_codes && p.step->kind != SFI_STEP_DENSE && p.step->selector.n_scout > 0;
+    }
+
+    // Of a head's softmax: one for each split of each sweep.
+    __device__ int count_parts() const { return scouts() && !is_slow() ? 2 * n_splits : n_splits; }
+
+    // Where one is in Work::partials and Work::values.
+    __device__ size_t part_index(int head, int part) const { return size_t(head) * 2 * n_splits + part; }
+
+    // It has room for every row of the split's blocks.
+    __device__ int32_t * found_rows(int kv_head, int split) const {
+        const int n_mine = ceil_div(int(work.n_blocks), n_splits);
+        return work.found + (kv_head * (work.n_blocks + kMaxSplits) + split * n_mine) * kCodeRows;
+    }
 
     // For each KV head, in a slow step.
     __device__ int count_queries() const { return p.shape.group() * (1 + p.step->selector.n_pool); }
@@ -104,6 +135,8 @@ cudaError_t launch(void (*kernel)(Call), dim3 grid, int n_threads, const Call & 
 }
 
 cudaError_t launch_sweep(const Call & call, cudaStream_t stream);
+cudaError_t launch_scout(const Call & call, cudaStream_t stream);
+cudaError_t launch_sweep_found(const Call & call, cudaStream_t stream);
 cudaError_t launch_merge(const Call & call, cudaStream_t stream);
 cudaError_t launch_score(const Call & call, cudaStream_t stream);
 cudaError_t launch_choose(const Call & call, cudaStream_t stream);

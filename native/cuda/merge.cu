@@ -26,8 +26,8 @@ __device__ __forceinline__ void write_output(const Call & call, int head, int di
     Softmax mine = Softmax::empty();
     float   sum  = 0.0f;
 #pragma unroll 4
-    for (int split = warp_index(); split < call.n_splits; split += kWarps) {
-        const size_t  index = size_t(head) * call.n_splits + split;
+    for (int split = warp_index(); split < call.count_parts(); split += kWarps) {
+        const size_t  index = call.part_index(head, split);
         const float   value = dim < s.d_v ? call.work.values[index * s.d_v + dim] : 0.0f;
         const Softmax part = call.work.partials[index], both = mine + part;
 

@@ -5,9 +5,20 @@
 
 namespace sfi::cuda {
 
+__device__ inline int split() { return int(blockIdx.y); }
+
+template <KvType kType>
+__device__ Columns columns_of(const char * rows, size_t stride, int kv_head, int n_dims, int first_dim) {
+    return {rows + kv_head * int(row_bytes(kType, n_dims)) + int(row_bytes(kType, first_dim)), stride,
+            min(n_dims - first_dim, kTileDims)};
+}
+
 // A fast step reads sink, echo and recent in the cache, and then the packed rows. Other steps read the cache in order.
+// The splits take turns at the tiles.
 class RowList {
   public:
+    static constexpr bool kIsFirst = true; // of a step's sweeps
+
     __device__ RowList(const Call & call, int kv_head) : call_(call), kv_head_(kv_head) {
         const Step & step = *call.p.step;
         const bool   fast = step.kind == SFI_STEP_FAST;
@@ -18,6 +29,9 @@ class RowList {
         n_cached_ = step.n_rows - n_skip_;
         n_packed_ = fast ? step.n_held : 0;
     }
+
+    __device__ int turn() const { return split(); }
+    __device__ int count_turns() const { return call_.n_splits; }
 
     __device__ int count_tiles() const { return cached_tiles() + ceil_div(n_packed_, kTileRows); }
 
@@ -52,9 +66,9 @@ class RowList {
     template <KvType kType>
     __device__ Columns columns(int tile, int first_dim, int n_dims, const char * cache, size_t stride,
                                const char * packed) const {
-        const int bytes = int(row_bytes(kType, n_dims));
-        return {(is_packed(tile) ? packed : cache) + kv_head_ * bytes + int(row_bytes(kType, first_dim)),
-                is_packed(tile) ? size_t(call_.p.shape.n_head_kv * bytes) : stride, min(n_dims - first_dim, kTileDims)};
+        const int packed_stride = call_.p.shape.n_head_kv * int(row_bytes(kType, n_dims));
+        return columns_of<kType>(is_packed(tile) ? packed : cache, is_packed(tile) ? size_t(packed_stride) : stride,
+                                 kv_head_, n_dims, first_dim);
     }
 
     const Call & call_;
@@ -64,6 +78,42 @@ class RowList {
     int          n_skip_;   // from an index in recent to its row
     int          n_cached_;
     int          n_packed_;
+};
+
+// The rows that the scout found. Each split has a list of its own.
+class FoundList {
+  public:
+    static constexpr bool kIsFirst = false;
+
+    __device__ FoundList(const Call & call, int kv_head) :
+        p_(call.p),
+        kv_head_(kv_head),
+        rows_(call.found_rows(kv_head, split())),
+        n_rows_(call.work.n_found[kv_head * call.n_splits + split()]) {}
+
+    __device__ int turn() const { return 0; }
+    __device__ int count_turns() const { return 1; }
+
+    __device__ int count_tiles() const { return ceil_div(n_rows_, kTileRows); }
+
+    __device__ TileRows rows(int tile) const {
+        const int i = tile * kTileRows + quad_index();
+        return TileRows(i < n_rows_ ? __ldg(rows_ + i) : kHidden);
+    }
+
+    template <KvType kType> __device__ Columns keys(int, int first_dim) const {
+        return columns_of<kType>(p_.k, p_.k_stride, kv_head_, p_.shape.d_k, first_dim);
+    }
+
+    template <KvType kType> __device__ Columns values(int, int first_dim) const {
+        return columns_of<kType>(p_.v, p_.v_stride, kv_head_, p_.shape.d_v, first_dim);
+    }
+
+  private:
+    const Params &  p_;
+    int             kv_head_;
+    const int32_t * rows_;
+    int             n_rows_;
 };
 
 } // namespace sfi::cuda

@@ -10,6 +10,11 @@ namespace sfi::cuda {
 // MSVC's INFINITY is no constant expression to nvcc.
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
 
+// With fast math, tanhf is an instruction that is good to only 11 bits.
+__device__ inline float capped(float logit, float softcap) {
+    return softcap == 0.0f ? logit : softcap - 2.0f * softcap / (__expf(2.0f * logit / softcap) + 1.0f);
+}
+
 // A softmax over part of its logits: their maximum, and the sum of exp(logit - maximum).
 struct alignas(8) Softmax {
     float max;

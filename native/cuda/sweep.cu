@@ -24,7 +24,7 @@ struct Shared {
 };
 
 // One warp's view of its block's work. Quad g has query g's logits.
-template <KvType kTypeK, KvType kTypeV> class Sweep {
+template <KvType kTypeK, KvType kTypeV, class List> class Sweep {
   public:
     __device__ explicit Sweep(const Call & call) :
         call_(call),
@@ -39,7 +39,7 @@ template <KvType kTypeK, KvType kTypeV> class Sweep {
         const int n_slices = ceil_div(s_.d_v, kTileDims), n_streams = kSweepWarps / n_slices;
         const int slice = warp_index() % n_slices, stream = warp_index() / n_slices;
 
-        const bool reports = call_.is_slow() && slice == 0;
+        const bool reports = List::kIsFirst && call_.is_slow() && slice == 0;
         const bool norms   = reports && first == 0 && call_.p.step->selector.refine;
         load_queries(first, s_.group());
 
@@ -47,9 +47,9 @@ template <KvType kTypeK, KvType kTypeV> class Sweep {
         float   sums[kTileDims / 16][4] = {}; // V^T P^T: dimensions down, queries across
 
         const int n_tiles = stream < n_streams ? list_.count_tiles() : 0;
-        for (int tile = split() * n_streams + stream; tile < n_tiles; tile += call_.n_splits * n_streams) {
+        for (int tile = list_.turn() * n_streams + stream; tile < n_tiles; tile += list_.count_turns() * n_streams) {
             const TileRows                  rows = list_.rows(tile);
-            const Tile<kTypeV, ValueLayout> values(list_.values<kTypeV>(tile, slice * kTileDims), rows);
+            const Tile<kTypeV, ValueLayout> values(list_.template values<kTypeV>(tile, slice * kTileDims), rows);
 
             const float2 x = logits(tile, rows, norms);
             if (reports) {
@@ -79,8 +79,6 @@ template <KvType kTypeK, KvType kTypeV> class Sweep {
     }
 
   private:
-    __device__ static int split() { return int(blockIdx.y); }
-
     __device__ __forceinline__ void load_queries(int first, int end) const {
         const int     j = first + quad_index(), probe = j / s_.group(), head = kv_head_ * s_.group() + j % s_.group();
         const float * q = j >= end     ? nullptr
@@ -112,7 +110,8 @@ template <KvType kTypeK, KvType kTypeV> class Sweep {
         float norm    = 0.0f;
         for (int dim = 0; dim < s_.d_k; dim += kTileDims) {
             Run keys[kRuns];
-            Tile<kTypeK, KeyLayout>(list_.keys<kTypeK>(tile, dim), rows).unpack(shared_.staging[warp_index()], keys);
+            Tile<kTypeK, KeyLayout>(list_.template keys<kTypeK>(tile, dim), rows)
+                .unpack(shared_.staging[warp_index()], keys);
 #pragma unroll
             for (int i = 0; i < kRuns; ++i) {
                 if (dim + i * kBlock < s_.d_k) {
@@ -135,14 +134,9 @@ template <KvType kTypeK, KvType kTypeV> class Sweep {
 
         const auto logit = [&](int i) {
             const float x = dots[i] + dots[2 + i] * (1.0f / kLowScale);
-            return rows.pair[i] == kHidden ? kMasked : s_.softcap == 0.0f ? x : capped(x);
+            return rows.pair[i] == kHidden ? kMasked : capped(x, s_.softcap);
         };
         return {logit(0), logit(1)};
-    }
-
-    // With fast math, tanhf is an instruction that is good to only 11 bits.
-    __device__ float capped(float x) const {
-        return s_.softcap - 2.0f * s_.softcap / (__expf(2.0f * x / s_.softcap) + 1.0f);
     }
 
     __device__ __forceinline__ static float squared_norm(const Run (&runs)[kRuns]) {
@@ -226,7 +220,8 @@ template <KvType kTypeK, KvType kTypeV> class Sweep {
                                                  const float (&sums)[kTileDims / 16][4]) const {
         const int    query = warp_index();
         const bool   real  = first + query < s_.group();
-        const size_t index = size_t(kv_head_ * s_.group() + first + query) * call_.n_splits + split();
+        const size_t index =
+            call_.part_index(kv_head_ * s_.group() + first + query, split() + (List::kIsFirst ? 0 : call_.n_splits));
 
         Softmax all = Softmax::empty();
         for (int stream = 0; stream < n_streams; ++stream) {
@@ -264,13 +259,17 @@ template <KvType kTypeK, KvType kTypeV> class Sweep {
     const Shape & s_;
     Shared &      shared_;
     const int     kv_head_;
-    const RowList list_;
+    const List    list_;
 };
 
 // The grid is [split][job].
 template <KvType kTypeK, KvType kTypeV>
 __global__ void __launch_bounds__(kThreads, kSweepBlocksPerSm) sweep(const Call call) {
-    const Sweep<kTypeK, kTypeV> block(call);
+    static_assert(kThreads == kGrades);
+    if (blockIdx.x == 0 && split() == 0) {
+        call.work.counts[thread_index()] = 0; // the scout adds to them
+    }
+    const Sweep<kTypeK, kTypeV, RowList> block(call);
 
     const Shape & s     = call.p.shape;
     const int     first = int(blockIdx.x) / s.n_head_kv * kTileQueries;
@@ -282,15 +281,34 @@ __global__ void __launch_bounds__(kThreads, kSweepBlocksPerSm) sweep(const Call 
     }
 }
 
+template <KvType kTypeK, KvType kTypeV>
+__global__ void __launch_bounds__(kThreads, kSweepBlocksPerSm) sweep_found(const Call call) {
+    if (call.scouts() && !call.is_slow()) {
+        Sweep<kTypeK, kTypeV, FoundList>(call).attend(int(blockIdx.x) / call.p.shape.n_head_kv * kTileQueries);
+    }
+}
+
+constexpr KvType f16 = KvType::f16, q8_0 = KvType::q8_0;
+
+using Kernels = void (*const[2][2])(Call); // by the types of K and V
+
+cudaError_t launch_by_types(Kernels & kernels, const Call & call, cudaStream_t stream) {
+    const Shape & s = call.p.shape;
+    return launch<Shared>(kernels[s.type_k == q8_0][s.type_v == q8_0], dim3(count_jobs(s), call.n_splits), kThreads,
+                          call, stream);
+}
+
 } // namespace
 
 cudaError_t launch_sweep(const Call & call, cudaStream_t stream) {
-    constexpr KvType f16 = KvType::f16, q8_0 = KvType::q8_0;
+    Kernels kernels = {{sweep<f16, f16>, sweep<f16, q8_0>}, {sweep<q8_0, f16>, sweep<q8_0, q8_0>}};
+    return launch_by_types(kernels, call, stream);
+}
 
-    const Shape & s      = call.p.shape;
-    const auto    kernel = s.type_k == f16 ? (s.type_v == f16 ? sweep<f16, f16> : sweep<f16, q8_0>)
-                                           : (s.type_v == f16 ? sweep<q8_0, f16> : sweep<q8_0, q8_0>);
-    return launch<Shared>(kernel, dim3(count_jobs(s), call.n_splits), kThreads, call, stream);
+cudaError_t launch_sweep_found(const Call & call, cudaStream_t stream) {
+    Kernels kernels = {{sweep_found<f16, f16>, sweep_found<f16, q8_0>},
+                       {sweep_found<q8_0, f16>, sweep_found<q8_0, q8_0>}};
+    return launch_by_types(kernels, call, stream);
 }
 
 } // namespace sfi::cuda

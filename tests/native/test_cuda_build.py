@@ -10,14 +10,14 @@ from kernel_runner import cmake, need
 
 pytestmark = pytest.mark.slow
 
-ARCHITECTURES = (75, 90)
+ARCHITECTURES = (75, 86, 90, "120a")  # the code for 89 is that for 86
 
 
 def test_the_kernels_compile_and_link_without_spills():
     _, report = cuda_tools.build_with_nvcc(ARCHITECTURES)
-    found = re.findall(r"Compiling entry function '(\w+)' for 'sm_(\d+)'\n.*\n\s*(.*)", report)
-    n_kernels = 4 + 3  # the sweep for each pair of types, and the other stages
-    assert sorted(int(architecture) for _, architecture, _ in found) == sorted(ARCHITECTURES * n_kernels)
+    found = re.findall(r"Compiling entry function '(\w+)' for 'sm_(\w+)'\n.*\n\s*(.*)", report)
+    n_kernels = 2 * 4 + 5  # both sweeps for each pair of types, and the other stages
+    assert sorted(architecture for _, architecture, _ in found) == sorted(map(str, ARCHITECTURES * n_kernels))
     for kernel, architecture, usage in found:
         assert usage == "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", (kernel, architecture)
 
@@ -28,7 +28,7 @@ def test_the_patched_dispatch_compiles_and_its_hooks_are_ours(upstream):
     options = ["-DGGML_USE_SFI", "-DGGML_CUDA_USE_GRAPHS", f"-I{ggml / 'include'}", f"-I{ggml / 'src'}"]
     hooks = []
     for source, kind in ((ggml / "src/ggml-cuda/ggml-cuda.cu", "U"), (cuda_tools.NATIVE / "cuda/ggml-hooks.cu", "T")):
-        cuda_tools.compile_with_nvcc(source, ARCHITECTURES, *options)
+        cuda_tools.compile_with_nvcc(source, (75, 90), *options)
         symbols = subprocess.check_output(["nm", cuda_tools.COMPILED / f"{source.stem}.o"], text=True)
         hooks.append(set(re.findall(rf" {kind} (\w*ggml_cuda_sfi\w*)", symbols)))
     assert len(hooks[0]) == 3

@@ -7,6 +7,7 @@ import cuda_tools
 import pytest
 import test_cuda_kernel
 import test_kernel
+import test_scout
 from test_kernel import Case
 
 pytestmark = pytest.mark.slow
@@ -26,6 +27,7 @@ def run_cases(program):
         for case in (Case(d=128, threads=3, types=("q8_0", "q8_0")), Case(d=32, rows=1200, group=4)):
             test_kernel.test_the_selector_equals_its_reference(runner, case, refine=True, look_ahead=5)
             test_kernel.test_a_fast_step_equals_masked_dense_attention_and_reads_only_its_rows(runner, case)
+        test_scout.test_a_fast_step_adds_the_rows_with_the_best_guesses(runner, Case(d=16, group=12, rows=1100))
         for _ in range(3):  # in several orders
             test_cuda_kernel.test_ties_go_to_the_newest_rows_across_warps(runner)
     finally:

@@ -56,7 +56,7 @@ def scores(x, keys, *, refine=False, look_ahead=0):
     return np.max([_shifted(z, d) - 0.1 * d for d in range(look_ahead + 1)], axis=0)
 
 
-def scout_guesses(q, keys, n_candidates, *, scale, softcap=0.0):
+def scout_guesses(q, keys, n_candidates, *, scale, softcap=0.0, cuda=False):
     """Each row's logit as its code tells it, the hope for its block, and the worth of one unit of a rounded weight.
 
     q: [heads][d], keys: all the rows at the last slow step -> [heads][rows up to n_candidates] twice, [heads]
@@ -68,10 +68,13 @@ def scout_guesses(q, keys, n_candidates, *, scale, softcap=0.0):
 
     weights = scale * q * np.repeat(spread, len(q) // keys.shape[1], axis=0)
     norms = np.linalg.norm(weights, axis=1, keepdims=True)
-    weights = weights * (np.abs(weights) > 0.4 * np.abs(weights).mean(1, keepdims=True))
-    units = np.abs(weights).sum(1, keepdims=True) / 240
-    while (over := np.abs(np.rint(weights / units)).sum(1) > 255).any():
-        units[over] /= 0.9
+    if cuda:
+        units = np.abs(weights).max(1, keepdims=True) / 15
+    else:
+        weights = weights * (np.abs(weights) > 0.4 * np.abs(weights).mean(1, keepdims=True))
+        units = np.abs(weights).sum(1, keepdims=True) / 240
+        while (over := np.abs(np.rint(weights / units)).sum(1) > 255).any():
+            units[over] /= 0.9
     rounded = units * np.clip(np.rint(weights / units), -127, 127)
 
     centres = logits(q[None], means, scale)[0]
@@ -110,7 +113,20 @@ def assert_best(rows, z, k, tolerance):
 
 
 def assert_best_guesses(
-    q, keys, n_coded, n_candidates, held, found, *, n_scout, scale, softcap=0.0, sinks=None, coded=None, share=1
+    q,
+    keys,
+    n_coded,
+    n_candidates,
+    held,
+    found,
+    *,
+    n_scout,
+    scale,
+    softcap=0.0,
+    sinks=None,
+    coded=None,
+    share=1,
+    cuda=False,
 ):
     """One bar parts the rows `found` from the other candidates, in all heads. Both masks are [KV heads][rows].
 
@@ -119,7 +135,7 @@ def assert_best_guesses(
     """
     assert not (found & held).any()
     coded = keys if coded is None else coded
-    guesses, hopes, units = scout_guesses(q, coded[:n_coded], n_candidates, scale=scale, softcap=softcap)
+    guesses, hopes, units = scout_guesses(q, coded[:n_coded], n_candidates, scale=scale, softcap=softcap, cuda=cuda)
     x = logits(q[None], keys[: held.shape[1]], scale, softcap)[0]
     x = np.where(np.repeat(held, len(q) // len(held), axis=0), x, -np.inf)
     x = x if sinks is None else np.column_stack([x, sinks.ravel()])
@@ -128,7 +144,7 @@ def assert_best_guesses(
     # Queries look into the blocks of the highest hopes. Those within a grade or so of the bar may go either way.
     ranked = np.sort(hopes[:, ::256], axis=None)[::-1]
     n_looks = round(0.135 * np.sqrt(share * hopes[:, ::256].shape[1] * max(n_scout, 256)) * len(q))
-    bar = max(ranked[n_looks] if n_looks < len(ranked) else -12, -12)
+    bar = -np.inf if cuda else max(ranked[n_looks] if n_looks < len(ranked) else -12, -12)  # CUDA looks into all
     at_most, at_least = (
         np.where(hopes > bar + margin, guesses, -12).reshape(len(held), -1, n_candidates).max(1)
         for margin in (-0.13, 0.13)

@@ -105,5 +105,11 @@ int main() {
 
         send_from_device(p.out, out_size);
         send_from_device(sfi::LayerState(s, p.state).slots, sizeof(int32_t) * s.n_head_kv * s.max_selected);
+        if (s.has_codes) {
+            const sfi::ScoutState scout = sfi::LayerState(s, p.state).scout;
+            send_from_device(scout.found, s.n_head_kv * scout.n_words * sizeof(uint64_t));
+            send_from_device(scout.need, s.n_head * sizeof(float));
+            send_from_device(scout.n_read, sizeof *scout.n_read);
+        }
     }
 }
