@@ -14,13 +14,14 @@ from .errors import ContextError, InputError, ModelError, SfiError, StateError
 
 if TYPE_CHECKING:
     from .chat.conversation import Conversation
-    from .chat.document import Document
-    from .chat.events import Event, Logprob, Message, Reasoning, Result, Text, ToolCall
+    from .chat.document import Document, read_files
+    from .chat.events import Event, Logprob, Message, Reasoning, Result, Source, Text, ToolCall
     from .chat.model import Model
     from .chat.options import Options
     from .chat.reply import Reply
     from .dropin.llama import Llama
     from .engine import SfiStats
+    from .models import local_models
     from .policy import SfiConfig
 
 __all__ = [
@@ -41,9 +42,12 @@ __all__ = [
     "SfiConfig",
     "SfiError",
     "SfiStats",
+    "Source",
     "StateError",
     "Text",
     "ToolCall",
+    "local_models",
+    "read_files",
 ]
 __version__ = "0.1.0"
 
@@ -53,6 +57,9 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 _HOMES = {
     "Conversation": ".chat.conversation",
     "Document": ".chat.document",
+    "Source": ".chat.events",
+    "local_models": ".models",
+    "read_files": ".chat.document",
     "Llama": ".dropin.llama",
     "Model": ".chat.model",
     "Options": ".chat.options",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import glob
 import os
 import tempfile
@@ -22,7 +23,9 @@ def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields an empty file, which takes the place of `path` if the body does not raise."""
-    path = path.resolve()  # a link stays a link
+    path = Path(os.path.realpath(path))  # a link stays a link
+    if path.is_symlink():
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(path))
     if path.exists() and not path.is_file():
         raise OSError(0, "it is not a regular file", str(path))
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

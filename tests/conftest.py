@@ -18,6 +18,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def data_folder(tmp_path_factory, monkeypatch):
+    """No test sees the user's chats, or another test's."""
+    monkeypatch.setenv("SFI_GGUF_DATA", str(folder := tmp_path_factory.mktemp("data") / "sfi-gguf"))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def upstream():
     """The unpacked upstream source: the build's own, or a fresh one if the package was built elsewhere."""

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import copy
 import logging
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from datetime import date
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from typing_extensions import Self, Unpack
 
 from sfi_gguf.chat import storage
-from sfi_gguf.chat.document import Document, File, attach
+from sfi_gguf.chat.attachments import Attachments, attach
+from sfi_gguf.chat.document import Document, File, checked_documents, read_files
 from sfi_gguf.chat.events import Message, Result
-from sfi_gguf.chat.messages import checked_messages
+from sfi_gguf.chat.messages import checked_messages, plain
 from sfi_gguf.chat.model import Model, responder_of
 from sfi_gguf.chat.options import Options, checked
 from sfi_gguf.chat.reply import Channel, OnProgress, Reply
 from sfi_gguf.chat.responder import ConversationState
+from sfi_gguf.chat.tool_loop import ToolLoop
+from sfi_gguf.chat.typed import functions_of
 from sfi_gguf.errors import InputError, ModelError, SfiError
 from sfi_gguf.kv import kv_file
 
@@ -36,6 +42,7 @@ class Conversation:
         model: A `Model` to share, or the name of one to load for this conversation alone.
         system: A system message to put first.
         messages: A history to go on from, as in OpenAI's chat API.
+        documents: Those that are attached to that history, as `split` gave them.
         **options: The defaults for each reply.
 
     Attributes:
@@ -48,13 +55,16 @@ class Conversation:
         *,
         system: str | None = None,
         messages: Iterable[Message] = (),
+        documents: Iterable[Document] = (),
         **options: Unpack[Options],
     ) -> None:
         self.options = checked(options)
         self._messages = copy.deepcopy([*([{"role": "system", "content": system}] if system else []), *messages])
         checked_messages(self._messages)
-        # The messages whose text the KV may hold: in memory, and in the saved file.
-        self._in_context: list[Message] = []
+        self._attachments = Attachments(checked_documents(documents))
+        self._last_tools: Sequence[Any] = ()
+        # The messages whose text the KV may hold: in memory, where None is unknown, and in the saved file.
+        self._in_context: list[Message] | None = []
         self._in_file: list[Message] = []
         self._owns_model = not isinstance(model, Model)
         self.model = model if isinstance(model, Model) else Model(model)
@@ -75,6 +85,11 @@ class Conversation:
         self._settle()
         self._messages = messages
 
+    def split(self, message: Message) -> tuple[list[Document], str]:
+        """The documents that are attached to one of `messages`, and the rest of its content: the user's own words."""
+        placed, words = self._attachments.split(checked_messages([message])[0])
+        return [each.document for each in placed], words
+
     def stream(
         self,
         text: str | None = None,
@@ -88,11 +103,7 @@ class Conversation:
         `on_progress(done, total)` counts the prompt's tokens as they are read, on the thread that reads the reply.
         A turn that fails, or is cancelled before its first word, leaves `messages` as they were.
         """
-        if not isinstance(text, str | None):
-            raise InputError(f"the message must be a string, not a {type(text).__name__}; give a list as `messages`")
-        files = [files] if isinstance(files, str | os.PathLike | Document) else list(files)
-        sent = [{"role": "user", "content": attach(files, text or "")}] if files or text is not None else []
-        return self._turn(sent, options, on_progress, again=False)
+        return self._turn(self._message(text, files), options, on_progress, again=False)
 
     def ask(
         self,
@@ -109,14 +120,36 @@ class Conversation:
         """Writes the last reply again. The old one stays if that fails."""
         return self._turn([], options, on_progress, again=True)
 
+    def resume(self, *, on_progress: OnProgress | None = None, **options: Unpack[Options]) -> Reply:
+        """Goes on with a reply that was stopped or cut short. Its message grows, and the `Result` has what is new."""
+        return self._turn([], {**options, "continue_final_message": True}, on_progress, again=False)
+
+    def read_ahead(
+        self, files: Iterable[File], *, on_progress: OnProgress | None = None, **options: Unpack[Options]
+    ) -> Reply:
+        """Starts to read the files that the next message will have. It writes nothing, and adds no message.
+
+        That message may be sent at any time: it goes on from what has been read.
+        """
+        sent, chosen = self._message("", files), self._chosen(options)
+        return Reply(self._start(partial(self._write, sent, chosen, only_reads=True)), on_progress, self.model)
+
+    def count_tokens(self, text: str | None = None, *, files: Iterable[File] = (), **options: Unpack[Options]) -> int:
+        """Of the whole prompt that `stream` would make."""
+        return self.model.count_tokens([*self.messages, *self._message(text, files)], **self._chosen(options))
+
     def save(self, path: str | os.PathLike[str], *, kv: bool = True) -> None:
-        """Writes the messages to `path`, and unless `kv` is False, the KV cache to `path` + ".kv".
+        """Writes the messages and the tools to `path`, and unless `kv` is False, the KV cache to `path` + ".kv".
 
         Raises:
             StateError: The messages could not be written. Failing to write the KV cache is only logged.
         """
         messages = checked_messages(self.messages)
-        storage.write(path, storage.Saved(list(self._messages), self.model.name, self._state.today))
+        documents, tools = self._attachments.within(self._messages), checked(self.options).get("tools")
+        saved = storage.Saved(
+            list(self._messages), self.model.name, self._state.today, documents, tools or self._last_tools
+        )
+        storage.write(path, saved)
         beside = storage.kv_path(path)
         if kv and self._save_kv(beside, messages):
             self._state.saved_kv, self._in_file = beside, messages
@@ -133,13 +166,18 @@ class Conversation:
     ) -> Self:
         """Opens what `save` wrote, with any model; by default the one that it was saved with.
 
+        Unless `tools` is given, it has the definitions of those that were saved, without their Python functions.
+
         Raises:
             StateError: The file cannot be read.
         """
         saved = storage.read(path)
         if (model := model or saved.model) is None:
             raise ModelError(f"{path} names no model; give one")
+        if saved.tools:
+            options.setdefault("tools", saved.tools)
         conversation = cls(model, messages=saved.messages, **options)
+        conversation._attachments.add(saved.documents)
         conversation._state.saved_kv, conversation._state.today = storage.kv_path(path), saved.date
         conversation._in_file = checked_messages(saved.messages)
         return conversation
@@ -158,40 +196,75 @@ class Conversation:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
     def _settle(self) -> None:
         for channel in self._channels.copy():
             if channel.cancelled.value:
                 channel.ended.wait(_SETTLE)
 
+    def _message(self, text: str | None, files: Iterable[File]) -> list[Message]:
+        if not isinstance(text, str | None):
+            raise InputError(f"the message must be a string, not a {type(text).__name__}; give a list as `messages`")
+        self._attachments.add(documents := read_files(files))
+        return [{"role": "user", "content": attach(documents, text or "")}] if documents or text is not None else []
+
+    def _chosen(self, options: Options) -> Options:
+        return checked({**self.options, **checked(options)})
+
     def _turn(self, sent: list[Message], options: Options, on_progress: OnProgress | None, *, again: bool) -> Reply:
+        chosen = self._chosen(options)
+        channel = self._start(partial(self._write, sent, chosen, again=again))
+        if functions_of(chosen):
+            channel = ToolLoop(channel, chosen, self._next_round, lambda message: self._messages.append(message))
+            self._channels.add(channel)
+        return Reply(channel, on_progress, self.model)
+
+    def _next_round(self, options: Options) -> Channel:
+        return self._start(partial(self._write, [], options))
+
+    def _start(self, write: Callable[[Channel], Result]) -> Channel:
         if not self._release.alive:
             raise ModelError("the conversation is closed; make a new one from its `messages`")
-        chosen = checked({**self.options, **checked(options)})
-
-        # On the worker, so that each of two turns sent at once sees the other whole.
-        def write(channel: Channel) -> Result:
-            history = list(self._messages)
-            old = history.pop() if again and history and history[-1].get("role") == "assistant" else None
-            shown = self._in_context = checked_messages(history + sent)
-            if not (self._state.today and (old or any(message["role"] == "assistant" for message in shown))):
-                self._state.today = date.today()
-            result = self._responder.respond(shown, chosen, self._state, channel)
-            if result.finish_reason != "cancelled" or result.text or result.reasoning or result.tool_calls:
-                replaced = bool(self._messages) and self._messages[-1] is old
-                self._messages[len(self._messages) - replaced :] = [*sent, result.message]
-                self._in_context = [*shown, *checked_messages([result.message])]
-            return result
-
         channel = self._worker.stream(write)
         self._channels -= {old for old in self._channels.copy() if old.ended.is_set()}
         self._channels.add(channel)
-        return Reply(channel, on_progress, self.model)
+        return channel
+
+    def _write(
+        self, sent: list[Message], options: Options, channel: Channel, *, again: bool = False, only_reads: bool = False
+    ) -> Result:
+        """On the worker, so that each of two turns sent at once sees the other whole."""
+        history = list(self._messages)
+        old = history.pop() if again and history and history[-1].get("role") == "assistant" else None
+        shown = checked_messages(history + sent)
+        if not (self._state.today and (old or any(message["role"] == "assistant" for message in shown))):
+            self._state.today = date.today()
+        task = self._responder.chat_task(shown, options, self._state, self._attachments.within(shown))
+        self._in_context, self._last_tools = None, options.get("tools") or ()
+        result = self._responder.run(replace(task, only_reads=only_reads), channel)
+        self._in_context = shown
+        if not only_reads and (
+            result.finish_reason != "cancelled" or result.text or result.reasoning or result.tool_calls
+        ):
+            message = result.message
+            if options.get("continue_final_message"):
+                old, message, shown = history[-1], _joined(shown[-1], message), shown[:-1]
+            replaced = bool(self._messages) and self._messages[-1] is old
+            self._messages[len(self._messages) - replaced :] = [*sent, message]
+            self._in_context = [*shown, *checked_messages([message])]
+        return result
 
     def _save_kv(self, path: Path, messages: list[Message]) -> bool:
-        edited = None if _starts_with(messages, self._in_context) else messages
+        edited = None if self._in_context is not None and _starts_with(messages, self._in_context) else messages
         earlier = self._state.saved_kv if _starts_with(messages, self._in_file) else None
+        options = checked({"tools": self._last_tools, **checked(self.options)})
         try:
-            if self._worker.call(partial(self._responder.save, self._state, path, edited, checked(self.options))):
+            if self._worker.call(partial(self._responder.save, self._state, path, edited, options)):
                 return True
             if earlier and earlier != path and earlier.exists():
                 kv_file.copy(earlier, path)
@@ -204,3 +277,9 @@ class Conversation:
 
 def _starts_with(messages: list[Message], start: list[Message]) -> bool:
     return messages[: len(start)] == start
+
+
+def _joined(start: Message, rest: Message) -> Message:
+    before = plain(start)
+    texts = {key: before.get(key, "") + rest[key] for key in ("content", "reasoning_content") if key in rest}
+    return start | rest | texts

@@ -1,38 +1,123 @@
-"""Attachments, and the message that they make."""
+"""Documents, and the one way to them from files, folders, patterns and bytes."""
 
+import logging
 import os
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from sfi_gguf.chat.inputs.read import label, read_document
+from sfi_gguf.chat.inputs import folders, plain, read
+from sfi_gguf.chat.inputs.errors import NoText
 from sfi_gguf.errors import InputError
+
+MAX_CHARACTERS = 32 << 20  # of all the files of a message
+N_LARGEST = 5  # files that an error lists
+
+_log = logging.getLogger("sfi_gguf")
 
 
 @dataclass(frozen=True)
 class Document:
-    """Text to attach to a message, and what to call it among others."""
+    """Text to attach to a message, and what to call it. `first_line` is where the text starts in its file."""
 
     name: str
     text: str
+    first_line: int = field(default=1, kw_only=True, compare=False, repr=False)
 
 
 File: TypeAlias = str | os.PathLike[str] | Document
 
 
-def attach(files: Iterable[File], text: str) -> str:
-    """A user message: the files, then `text`, so that another question about them reuses what was read."""
-    documents = [as_document(file) for file in files]
-    if len(documents) == 1:  # without its name, the prompt cache also knows a copy of it, or the same text from a pipe
-        parts = [documents[0].text]
-    else:
-        parts = [f"--- File: {document.name} ---\n{document.text}\n--- End of file ---" for document in documents]
-    return "\n\n".join(filter(None, [*parts, text]))
+def read_files(files: File | Iterable[File], *, encoding: str | None = None) -> list[Document]:
+    """The text of files, folders and patterns such as `docs/**/*.md`, each file once.
+
+    A file that is named has to have text. Of a folder's or a pattern's, those without are skipped, with one warning.
+    `encoding` is that of plain text, in place of a guess.
+
+    Raises:
+        InputError: A file cannot be read, or there is too much text.
+    """
+    if encoding is not None:
+        plain.check_encoding(encoding)
+    reader = _Reader(encoding)
+    for file in files if isinstance(files, Iterable) and not isinstance(files, str | bytes) else [files]:
+        reader.add(file)
+    read.tell_guesses(reader.guessed)
+    return reader.documents
 
 
-def as_document(file: File) -> Document:
-    if isinstance(file, Document):
-        return file
-    if not isinstance(file, str | os.PathLike):
-        raise InputError(f"a file must be a path or a Document, not {file!r:.60}")
-    return Document(label(os.fspath(file)), read_document(file))
+def from_bytes(name: str, data: bytes) -> Document:
+    """An uploaded file. `name` is only a label."""
+    found = read.extract(data, name := read.label(name))
+    read.tell_guesses({name: found.guessed})
+    return Document(name, found.text, first_line=found.first_line)
+
+
+def checked_documents(documents: Iterable[Document]) -> list[Document]:
+    for each in (listed := list(documents)):
+        if not (isinstance(each, Document) and isinstance(each.name, str) and isinstance(each.text, str)):
+            raise InputError(f"{each!r:.60} is not a Document of two strings; `read_files` makes one from a path")
+    return listed
+
+
+class _Reader:
+    def __init__(self, encoding: str | None) -> None:
+        self.documents: list[Document] = []
+        self.guessed: dict[str, str | None] = {}
+        self._encoding = encoding
+        self._seen: set[str] = set()
+        self._n_characters = 0
+
+    def add(self, file: object) -> None:
+        if isinstance(file, Document):
+            self.documents += checked_documents([file])
+            return
+        if not isinstance(file, str | os.PathLike):
+            raise InputError(f"a file must be a path or a Document, not {file!r:.60}")
+        if "\0" in (name := os.fspath(file)):
+            raise InputError(f"there is a NUL character in {name!r:.60}; leave it out")
+        name = name if os.path.lexists(name) else os.path.expanduser(name)  # noqa: PTH111  pathlib raises for ~nobody
+        skipped: Counter[str] = Counter()
+        if (found := folders.files_of(name, skipped)) is None:
+            self._read(name)
+        else:
+            self._read_all(read.label(name), found, skipped)
+        self._check_size()
+
+    def _read_all(self, name: str, files: list[str], skipped: Counter[str]) -> None:
+        n_read, failures = 0, []
+        for file in files:
+            try:
+                self._read(file, may_be_binary=True)
+                n_read += 1
+            except NoText as error:
+                skipped[error.kind] += 1
+            except InputError as error:
+                failures.append(str(error))
+            self._check_size()
+        skipped["unreadable"] += len(failures)
+        kinds = ", ".join(f"{n:,} {kind}" for kind, n in sorted(skipped.items()) if n)
+        causes = f" ({'. '.join(failures[:3])})" if failures else ""
+        if not n_read:
+            raise InputError(f"there is no text in {name}: " + (f"{kinds}{causes}" if kinds else "it has no files"))
+        if kinds:
+            _log.warning("%s: took %s file%s, and skipped %s%s", name, f"{n_read:,}", "s" * (n_read > 1), kinds, causes)
+
+    def _read(self, name: str, *, may_be_binary: bool = False) -> None:
+        if (real := os.path.realpath(name)) in self._seen:
+            return
+        label = read.label(name)
+        found = read.extract(read.read_bytes(name), label, self._encoding, may_be_binary=may_be_binary)
+        self._seen.add(real)
+        self.documents.append(Document(label, found.text, first_line=found.first_line))
+        self.guessed[label] = found.guessed
+        self._n_characters += len(found.text)
+
+    def _check_size(self) -> None:
+        if self._n_characters > MAX_CHARACTERS:
+            largest = sorted(self.documents, key=lambda document: -len(document.text))[:N_LARGEST]
+            raise InputError(
+                f"the files have over {MAX_CHARACTERS:,} characters, more than a context holds; give fewer. "
+                f"The largest so far: {', '.join(f'{each.name} ({len(each.text):,})' for each in largest)}"
+            )

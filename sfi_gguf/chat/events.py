@@ -55,6 +55,25 @@ class Divergence:
     message: int | None = None
 
 
+@dataclass(frozen=True)
+class Source:
+    """A passage where the model looked as it wrote a reply. That is no proof of the reply.
+
+    `page` is a PDF's page or a slide. `lines` are the first and the last, from 1, in the text that was attached.
+    """
+
+    file: str
+    page: int | None
+    lines: tuple[int, int]
+    text: str
+
+    def __str__(self) -> str:
+        first, last = self.lines
+        if self.page is not None:
+            return f"{self.file} p. {self.page}"
+        return f"{self.file}:{first}" + f"-{last}" * (last > first)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """A whole reply, and the last event of its stream.
@@ -71,6 +90,8 @@ class Result:
         stop: The stop string that ended it.
         logprobs: One for each token, if they were asked for.
         divergence: Why less was cached than might have been. None if the prompt only adds to a cached text.
+        sources: Up to three passages where the model looked, the best first. There are none on a GPU.
+        parsed: The text as an instance of `json_schema`, if that is a class which the text fits.
     """
 
     text: str
@@ -87,6 +108,8 @@ class Result:
     stop: str | None = None
     logprobs: tuple[Logprob, ...] = ()
     divergence: Divergence | None = None
+    sources: tuple[Source, ...] = ()
+    parsed: Any = None
 
     @property
     def prompt_speed(self) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 import weakref
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from typing_extensions import Self, Unpack
 
+from sfi_gguf.chat.document import Document, checked_documents
 from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.chat.options import Options, check_choice, check_number, checked
@@ -113,10 +115,19 @@ class Model:
         weakref.finalize(self, self._worker.close)  # also at exit, while the worker can still run
 
     def respond(
-        self, messages: Sequence[Message], *, on_progress: OnProgress | None = None, **options: Unpack[Options]
+        self,
+        messages: Sequence[Message],
+        *,
+        documents: Iterable[Document] = (),
+        on_progress: OnProgress | None = None,
+        **options: Unpack[Options],
     ) -> Reply:
-        """Replies to a list of messages and keeps none. The longest start that was read before is not read again."""
-        task = partial(self._responder.chat_task, checked_messages(messages), checked(options))
+        """Replies to a list of messages and keeps none. The longest start that was read before is not read again.
+
+        `documents` are those whose text is in the messages, so that sources can name them.
+        """
+        known = checked_documents(documents)
+        task = partial(self._responder.chat_task, checked_messages(messages), checked(options), documents=known)
         return Reply(self._responder.submit(task), on_progress, self)
 
     def complete(
@@ -148,6 +159,12 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, n_ctx={self.n_ctx})"

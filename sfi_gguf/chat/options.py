@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, cast
 
+from sfi_gguf.chat.typed import ClassSchema, FunctionTool
 from sfi_gguf.errors import InputError
 
 MAX_STOPS = 64
@@ -31,9 +32,9 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     reasoning: bool | None
     reasoning_budget: int | None
-    json_schema: Mapping[str, Any] | None
+    json_schema: Any  # a dict, or a class
     grammar: str | None
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Any] | None  # dicts, or functions
     tool_choice: str | None  # "auto", "none", "required" or a tool's name
     parallel_tool_calls: bool | None
     template_kwargs: Mapping[str, Any] | None
@@ -63,7 +64,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "continue_final_message": (bool, "True or False"),
     "logit_bias": (Mapping, "a dict from tokens to numbers"),
     "grammar": (str, "a string in GBNF"),
-    "json_schema": (Mapping, "a dict"),
+    "json_schema": (Mapping | type, "a dict or a class"),
     "template_kwargs": (Mapping, "a dict"),
     "tools": (list | tuple, "a list"),
     "tool_choice": (str, '"auto", "none", "required" or the name of a tool'),
@@ -72,7 +73,10 @@ _TYPES: dict[str, tuple[Any, str]] = {
 
 
 def checked(options: Mapping[str, Any]) -> Options:
-    """The options that are not None, with `stop` as a tuple. Raises InputError for a bad name or value."""
+    """The options that are not None, with `stop` as a tuple, and classes and functions as dicts.
+
+    Raises InputError for a bad name or value.
+    """
     for name in options.keys() - Options.__annotations__.keys():
         close = difflib.get_close_matches(name, Options.__annotations__, n=1)
         raise InputError(f"there is no option {name!r}" + (f"; did you mean {close[0]!r}?" if close else _ELSEWHERE))
@@ -88,6 +92,10 @@ def checked(options: Mapping[str, Any]) -> Options:
         stops = given["stop"] = (given["stop"],) if isinstance(given["stop"], str) else tuple(given["stop"])
         if len(stops) > MAX_STOPS or not all(isinstance(stop, str) and stop for stop in stops):
             raise InputError(f"stop must be at most {MAX_STOPS} strings, none of them empty")
+    if isinstance(given.get("json_schema"), type):
+        given["json_schema"] = ClassSchema(given["json_schema"])
+    if any(map(callable, given.get("tools", ()))):
+        given["tools"] = [FunctionTool(tool) if callable(tool) else tool for tool in given["tools"]]
     if "logit_bias" in given:
         given["logit_bias"] = dict(given["logit_bias"])
         for token, bias in given["logit_bias"].items():

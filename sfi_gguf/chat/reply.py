@@ -5,12 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ctypes
+import os
 import threading
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from sfi_gguf.chat.events import Event, Piece, Result
 from sfi_gguf.engine import SfiStats
+from sfi_gguf.errors import ModelError
 
 OnProgress: TypeAlias = Callable[[int, int], object]
 
@@ -31,6 +33,12 @@ UNSTARTED = Result(
 )
 
 
+def check_process(process: int) -> None:
+    """A fork copies only the thread that calls it, so a model's would never answer."""
+    if os.getpid() != process:
+        raise ModelError("the model was loaded before this process was forked; load it in the child, or use spawn")
+
+
 class Progress(NamedTuple):
     done: int
     total: int
@@ -42,13 +50,14 @@ Item: TypeAlias = Event | Progress | BaseException
 class Channel:
     """The worker's end of a reply. It keeps every item, so that the worker never waits for a reader."""
 
-    def __init__(self, write: Callable[[Channel], Result]) -> None:
+    def __init__(self, write: Callable[[Channel], Result] | None) -> None:
         self.cancelled = ctypes.c_int32()  # llama.cpp reads it between nodes
         self.ended = threading.Event()
         self.items: list[Item] = []
         self.seconds_left: float | None = None
         self.wakers: set[Callable[[], object]] = set()
-        self._unclaimed = [write]
+        self._unclaimed = [write] if write else []
+        self.process = os.getpid()
 
     @property
     def work(self) -> Callable[[Channel], Result] | None:
@@ -143,6 +152,7 @@ class Reply:
         try:
             while not (at and isinstance(items[at - 1], Result)):
                 if at == len(items):
+                    check_process(self._channel.process)
                     yield None
                     continue
                 item, at = items[at], at + 1

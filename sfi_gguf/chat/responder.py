@@ -11,22 +11,26 @@ from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
+from sfi_gguf.chat.document import N_LARGEST, Document
 from sfi_gguf.chat.events import Divergence, Message, Result
 from sfi_gguf.chat.guests import Guests
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.prompt import overflow
 from sfi_gguf.chat.prompt.template import Prompt, Template
 from sfi_gguf.chat.reply import Channel
+from sfi_gguf.chat.sources import Trail, pasted
 from sfi_gguf.chat.turn import Steps, Turn
+from sfi_gguf.chat.typed import ClassSchema
 from sfi_gguf.chat.worker import Worker
 from sfi_gguf.engine.context import DecodeError
 from sfi_gguf.engine.weights import Weights
-from sfi_gguf.errors import InputError
+from sfi_gguf.errors import ContextError, InputError
 from sfi_gguf.kv.pool import Pool
 from sfi_gguf.kv.prefix import match
 from sfi_gguf.kv.slots import Slot
 
 _log = logging.getLogger("sfi_gguf")
+_SAMPLE = 1 << 18  # characters of a file that are tokenized to tell its size
 
 
 @dataclass(eq=False)
@@ -44,6 +48,8 @@ class Task:
     prompt: Prompt
     options: Options
     messages: Sequence[Message] = ()
+    documents: Sequence[Document] = ()  # that are in the messages
+    only_reads: bool = False
     n_dropped: int = 0
     state: ConversationState | None = None
 
@@ -63,25 +69,33 @@ class Responder:
         """Queues a reply of no conversation. If it is short, it does not wait for a long reading."""
         return self.worker.stream(_Request(self, functools.cache(prepare)))
 
-    def respond(
-        self, messages: list[Message], options: Options, state: ConversationState | None, channel: Channel
-    ) -> Result:
-        return self.run(self.chat_task(messages, options, state), channel)
-
-    def chat_task(self, messages: list[Message], options: Options, state: ConversationState | None = None) -> Task:
+    def chat_task(
+        self,
+        messages: list[Message],
+        options: Options,
+        state: ConversationState | None = None,
+        documents: Sequence[Document] = (),
+    ) -> Task:
         if not messages:
             raise InputError("there is no message to reply to; send one first")
 
         def render(kept: list[Message]) -> Prompt:
             return self._checked(self.render(kept, options, state.today if state else None))
 
-        if options.get("overflow") == "drop":
-            prompt, n_dropped = overflow.drop_oldest(messages, render, self.pool.capacity)
-        else:
-            prompt, n_dropped = render(messages), 0
+        try:
+            if options.get("overflow") == "drop":
+                prompt, n_dropped = overflow.drop_oldest(messages, render, self.pool.capacity)
+            else:
+                prompt, n_dropped = render(messages), 0
+        except ContextError as error:
+            if len(documents) < 2:
+                raise
+            raise ContextError(f"{error}. {self._largest(documents)}", error.n_tokens, error.limit) from None
         if n_dropped:
             _log.warning("the context is full, so the model no longer sees %d early messages", n_dropped)
-        return Task(prompt=prompt, options=options, messages=messages, n_dropped=n_dropped, state=state)
+        return Task(
+            prompt=prompt, options=options, messages=messages, documents=documents, n_dropped=n_dropped, state=state
+        )
 
     def text_task(self, prompt: str | Sequence[int], options: Options) -> Task:
         if isinstance(prompt, str):
@@ -123,14 +137,20 @@ class Responder:
             if sfi:
                 slot.context.configure(sfi)
             starts_turn = not task.messages or task.messages[-1]["role"] != "tool"
-            turn, slot.busy = Turn(self.pool.slots, slot, tokens, channel), True
+            trail = Trail(tokens, self.weights, task.documents or pasted(task.messages))
+            max_tokens = 0 if task.only_reads else options.get("max_tokens")
+            turn, slot.busy = Turn(self.pool.slots, slot, tokens, channel, trail), True
             try:
-                result = yield from turn.run(writer, options.get("max_tokens"), began, starts_turn=starts_turn)
+                result = yield from turn.run(writer, max_tokens, began, starts_turn=starts_turn)
             except DecodeError:
                 slot.context.clear()  # a recurrent state may be half updated
                 raise
             finally:
                 slot.busy = False
+        if result.sfi.fast_steps and not dense and slot.context.first_sparse is None:
+            slot.context.first_sparse = len(tokens)  # so that a dense reply reads this one again
+        if isinstance(schema := options.get("json_schema"), ClassSchema) and result.text and not result.tool_calls:
+            result = replace(result, parsed=schema.parse(result.text))
         if result.cached_tokens <= same.n_cached < n_held and same.n_prompt < len(prompt.tokens):
             message = prompt.message_at(same.n_prompt, task.messages)
             result = replace(result, divergence=Divergence(same.n_cached, n_held, message))
@@ -164,6 +184,16 @@ class Responder:
 
     def refuse_huge(self, text: str) -> None:
         overflow.refuse_huge(text, lambda sample: len(self.weights.tokenize(sample, special=False)), self.pool.capacity)
+
+    def _largest(self, documents: Sequence[Document]) -> str:
+        def n_tokens(text: str) -> int:
+            sample = text[:_SAMPLE]
+            return len(self.weights.tokenize(sample, special=False)) * len(text) // max(len(sample), 1)
+
+        longest = sorted(documents, key=lambda each: -len(each.text.encode(errors="replace")))[: 2 * N_LARGEST]
+        largest = sorted(((n_tokens(each.text), each.name) for each in longest), reverse=True)[:N_LARGEST]
+        listed = ", ".join(f"{name} {n:,}" for n, name in largest)
+        return f"The largest of the {len(documents):,} files, in tokens: {listed}"
 
     def _checked(self, prompt: Prompt) -> Prompt:
         overflow.check_fits(len(prompt.tokens), self.pool.capacity)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import datetime
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sfi_gguf.atomic import write_atomic
+from sfi_gguf.chat.attachments import Attachments
+from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.errors import InputError, StateError
@@ -22,35 +25,43 @@ class Saved(NamedTuple):
     messages: list[Message]
     model: str | None
     date: datetime.date | None = None  # that the chat template sees
+    documents: Sequence[Document] = ()  # that are attached to the messages
+    tools: Sequence[Any] = ()
 
 
 def kv_path(path: str | os.PathLike[str]) -> Path:
-    return Path(f"{os.fspath(path)}.kv").expanduser().absolute()
+    return Path(f"{_expanded(path)}.kv").absolute()
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
     checked_messages(saved.messages)  # what is saved must open
-    content = {"format": FORMAT, "format_version": FORMAT_VERSION, "model": saved.model}
+    content: dict[str, Any] = {"format": FORMAT, "format_version": FORMAT_VERSION, "model": saved.model}
     content |= {"date": saved.date.isoformat()} if saved.date else {}
+    content |= {"tools": saved.tools} if saved.tools else {}
+    content |= {"attachments": places} if (places := _places(saved)) else {}
     content |= {"messages": saved.messages}
     try:
-        # A lone surrogate, as from an undecodable file name, becomes its own JSON escape.
-        write_atomic(
-            Path(path).expanduser(), json.dumps(content, ensure_ascii=False, indent=1).encode(errors="backslashreplace")
-        )
-    except OSError as error:
-        raise StateError(f"cannot save {path}: {error.strerror}; an earlier file there is unchanged") from error
+        text = json.dumps(content, ensure_ascii=False, indent=1)
     except (TypeError, ValueError) as error:
-        raise StateError(f"cannot save {path}: {error}; messages may hold only what JSON can") from error
+        raise StateError(f"cannot save {path}: {error}; messages and tools may hold only what JSON can") from error
+    write_text(path, text)
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    try:
+        # A lone surrogate, as from an undecodable file name, becomes its own JSON escape.
+        write_atomic(_expanded(path), text.encode(errors="backslashreplace"))
+    except OSError as error:
+        raise StateError(f"cannot save {path!s:.200}: {error.strerror}; an earlier file there is unchanged") from error
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with _expanded(path).open("rb") as file:
             too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
             content = None if too_large else json.loads(file.read(MAX_BYTES))
     except OSError as error:
-        raise StateError(f"cannot read {path}: {error.strerror}") from error
+        raise StateError(f"cannot read {path!s:.200}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
         raise StateError(f"{path} is not a saved conversation, or is damaged ({error})") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
@@ -63,8 +74,46 @@ def read(path: str | os.PathLike[str]) -> Saved:
         checked_messages(content.get("messages"))
     except InputError as error:
         raise StateError(f"{path} is damaged: {error}") from error
-    model = content.get("model")
-    return Saved(content["messages"], model if isinstance(model, str) else None, _date(content.get("date")))
+    messages, model, tools = content["messages"], content.get("model"), content.get("tools")
+    try:
+        documents = [_document(place, messages) for place in content.get("attachments") or ()]
+    except (LookupError, TypeError, ValueError) as error:
+        raise StateError(f'{path} is damaged: remove its "attachments", which do not fit its messages') from error
+    model, tools = model if isinstance(model, str) else None, tools if isinstance(tools, list) else ()
+    return Saved(messages, model, _date(content.get("date")), documents, tools)
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or not isinstance(name := os.fspath(path), str):
+        raise StateError(f"{path!r:.60} is not a path; give a file's name")
+    try:
+        if b"\0" in os.fsencode(name):
+            raise ValueError(name)
+    except ValueError:
+        raise StateError(f"{name!r:.60} has a NUL or another character that no path may have; leave it out") from None
+    user, *rest = Path(name).parts or [""]
+    if not user.startswith("~") or not (rest or user == "~") or name.startswith("."):
+        return Path(name)
+    if not os.path.isdir(home := os.path.expanduser(user)):  # noqa: PTH111, PTH112  pathlib raises for an unknown user
+        raise StateError(f"{user:.60} has no home folder; give the whole path")
+    return Path(home, *rest)
+
+
+def _places(saved: Saved) -> list[dict[str, Any]]:
+    """Where each document lies in the messages, so that its text is in the file only once."""
+    known = Attachments(saved.documents)
+    return [
+        {"name": each.name, "message": index, "start": start, "length": len(each.text), "first_line": each.first_line}
+        for index, message in enumerate(saved.messages)
+        for each, start in known.split(message)[0]
+    ]
+
+
+def _document(place: dict[str, Any], messages: list[Message]) -> Document:
+    text = messages[place["message"]]["content"][place["start"] : place["start"] + place["length"]]
+    if not (isinstance(text, str) and isinstance(place["name"], str) and isinstance(place["first_line"], int)):
+        raise TypeError(place)
+    return Document(place["name"], text, first_line=place["first_line"])
 
 
 def _date(text: object) -> datetime.date | None:

@@ -13,6 +13,7 @@ from sfi_gguf.chat.events import FinishReason, Logprob, Piece, Reasoning, Result
 from sfi_gguf.chat.forecast import Forecast
 from sfi_gguf.chat.output.writer import Writer
 from sfi_gguf.chat.reply import UNSTARTED, Channel, Progress
+from sfi_gguf.chat.sources import Trail
 from sfi_gguf.engine.drafting import Drafting
 from sfi_gguf.errors import ModelError
 from sfi_gguf.kv.slots import Slot, Slots
@@ -33,22 +34,30 @@ Steps: TypeAlias = Generator[Pause, None, Result]
 class Turn:
     """`slot` holds a start of `prompt`."""
 
-    def __init__(self, slots: Slots, slot: Slot, prompt: list[int], channel: Channel) -> None:
+    def __init__(self, slots: Slots, slot: Slot, prompt: list[int], channel: Channel, trail: Trail) -> None:
         self._slots = slots
         self._slot = slot
         self._context = slot.context
         self._drafting = Drafting(slot.context)
         self._tokens = list(prompt)  # and then the reply
         self._channel = channel
+        self._trail = trail
         self._paused = 0.0  # seconds
         self._pieces: list[Piece] = []
 
     def run(self, writer: Writer, max_tokens: int | None, began: float, *, starts_turn: bool) -> Steps:
+        """With a `max_tokens` of 0 it only reads."""
         n_prompt, n_cached, before = len(self._tokens), len(self._context.tokens), self._context.stats
         self._channel.put(Progress(0, n_prompt - n_cached))
+        self._context.watch(self._trail.rows)
         try:
             is_read = yield from self._read(starts_turn)
-            result = (yield from self._write(writer, max_tokens, began)) if is_read else UNSTARTED
+            if not is_read:
+                result = UNSTARTED
+            elif max_tokens == 0:
+                result = replace(UNSTARTED, finish_reason="length", prompt_seconds=self._now() - began)
+            else:
+                result = yield from self._write(writer, max_tokens, began)
         finally:
             self._drafting.settle()
         return replace(result, prompt_tokens=n_prompt, cached_tokens=n_cached, sfi=self._context.stats - before)
@@ -88,6 +97,7 @@ class Turn:
                 finish = cut
                 break
             token = writer.sample(self._context.ctx)
+            self._trail.add(self._context.peaks(len(self._tokens) - 1), token)  # so no rejected draft counts
         self._emit(writer.finish(finish == "stop"))
 
         calls = tuple(piece for piece in self._pieces if isinstance(piece, ToolCall))
@@ -98,6 +108,7 @@ class Turn:
             tool_calls=calls,
             logprobs=tuple(piece for piece in self._pieces if isinstance(piece, Logprob)),
             stop=writer.stop,
+            sources=self._trail.sources(),
             finish_reason="tool_calls" if calls and finish == "stop" else finish,
             reply_tokens=n_written,
             prompt_seconds=first - began,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import queue
 import threading
 from collections import deque
@@ -11,7 +12,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from sfi_gguf.chat.events import Result
-from sfi_gguf.chat.reply import Channel
+from sfi_gguf.chat.reply import Channel, check_process
 from sfi_gguf.engine import backend
 from sfi_gguf.errors import ModelError
 
@@ -31,11 +32,13 @@ class Worker:
         self._channels: dict[Channel, None] = {}  # in order
         self._lock = threading.RLock()  # a finalizer may come in while it is held
         self._closed = False
+        self._process = os.getpid()
         # A daemon, because Python waits for other threads before it runs the finalizer that ends this one.
         self._thread = threading.Thread(target=self._serve, name="sfi-gguf", daemon=True)
         self._thread.start()
 
     def stream(self, write: Callable[[Channel], Result]) -> Channel:
+        check_process(self._process)
         channel = Channel(write)
 
         def job() -> None:
@@ -59,6 +62,7 @@ class Worker:
 
     def call(self, function: Callable[[], T]) -> T:
         """An errand: it does not wait for replies to end, but runs between two of their steps."""
+        check_process(self._process)
         future: Future[T] = Future()
 
         def job() -> None:
@@ -85,6 +89,8 @@ class Worker:
         self._jobs.put(job)
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         with self._lock:
             self._closed = True
             self._jobs.put(None)

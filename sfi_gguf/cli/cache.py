@@ -8,19 +8,18 @@ from pathlib import Path
 
 from sfi_gguf.cli import options
 from sfi_gguf.cli.model_options import eval_cache_folder, prompt_cache_folder
-from sfi_gguf.cli.terminal import print_table, printable, shortened, size
-from sfi_gguf.errors import StateError
+from sfi_gguf.cli.terminal import print_table, printable, size
 
 
 def add_parser(subparsers: options.Subparsers) -> None:
     parser = subparsers.add_parser(
         "cache",
-        help="list or clear the prompt cache and recent chats",
-        description="List or clear the prompt cache and the recent chats. Models are left alone.",
+        help="list or clear the prompt cache and the chats",
+        description="List or clear the prompt cache and the chats. Models are left alone.",
     )
     action = options.one_of("list", "clear")
     parser.add_argument("action", nargs="?", type=action, metavar="ACTION", help="list (default) or clear")
-    parser.add_argument("--chats", action="store_true", help="also clear the recent chats and what was typed")
+    parser.add_argument("--chats", action="store_true", help="also delete all chats, and what was typed")
     parser.set_defaults(run=run)
 
 
@@ -44,19 +43,15 @@ def _list_prompts() -> None:
 
 
 def _list_chats() -> None:
-    from sfi_gguf.chat import storage
     from sfi_gguf.cli.repl import recent
-    from sfi_gguf.cli.repl.slash import last_question
 
-    print(printable(f"Recent chats: {size(_bytes_in(recent.folder()))} in {recent.folder()}"))
+    print(printable(f"Chats: {size(_bytes_in(recent.folders()))} in {recent.folder()}"))
     rows = []
     for path in recent.chats():
-        with suppress(OSError, StateError):
-            asked = [str(m.get("content")) for m in storage.read(path).messages if m["role"] == "user"]
-            first = shortened(last_question("".join(asked[:1])), 40)
-            rows.append((_date(path.stat().st_mtime), path.parent.name, first))
+        with suppress(OSError):
+            rows.append((recent.last_used(path), path.parent.name, recent.title(path)))
     if rows:
-        print_table([("USED", "NAME FOR --load", "FIRST QUESTION"), *rows])
+        print_table([("USED", "NAME FOR --load AND rm", "TITLE"), *rows])
 
 
 def _clear(*, with_chats: bool) -> None:
@@ -65,18 +60,19 @@ def _clear(*, with_chats: bool) -> None:
     from sfi_gguf.kv.prompt_cache import PromptCache
 
     freed = PromptCache(prompt_cache_folder()).clear() + PromptCache(eval_cache_folder()).clear()
-    freed += _bytes_in(recent.folder())
+    freed += _bytes_in(recent.folders())
     for path in recent.chats():
         kv_path(path).unlink(missing_ok=True)
-    if with_chats and recent.folder().exists():
-        shutil.rmtree(recent.folder())
-    kept = " The messages of recent chats are kept; --chats clears those too." if recent.chats() else ""
-    print(f"Freed {size(freed - _bytes_in(recent.folder()))}.{kept}")
+    for folder in recent.folders():
+        if with_chats and folder.exists():
+            shutil.rmtree(folder)
+    kept = " The messages of chats are kept; --chats clears those too." if recent.chats() else ""
+    print(f"Freed {size(freed - _bytes_in(recent.folders()))}.{kept}")
 
 
-def _bytes_in(folder: Path) -> int:
+def _bytes_in(folders: list[Path]) -> int:
     sizes = {}
-    for path in folder.rglob("*"):
+    for path in (path for folder in folders for path in folder.rglob("*")):
         with suppress(OSError):
             if path.is_file():
                 sizes[path.stat().st_ino or path] = path.stat().st_size  # chats can share a KV file

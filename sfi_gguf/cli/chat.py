@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 import signal
@@ -10,10 +11,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from sfi_gguf.cli import options, stdin
-from sfi_gguf.cli.model_options import add_model_options, add_reply_options, model_name, open_model, reply_options
-from sfi_gguf.cli.terminal import encodable
+from sfi_gguf.cli.model_options import add_model_options, add_reply_options, model_name, reply_options
+from sfi_gguf.cli.terminal import encodable, note
 from sfi_gguf.errors import InputError, ModelError
 
 
@@ -28,8 +30,12 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("words", nargs="*", metavar="QUESTION", help="answer this once and exit; piped input is attached")
     add("-p", "--prompt", type=text, metavar="TEXT", help="QUESTION, as in llama.cpp")
     add("-i", "--interactive", action="store_true", help="go on chatting after that answer")
+    add("--once", action="store_true", help="answer once with no QUESTION: all piped input is the message")
+    add("-f", "--file", type=lambda names: text(names).split("\0"), action="extend", default=[], metavar="PATH",
+        help="attach files, folders or patterns; - is stdin")  # fmt: skip
+    add("--encoding", type=text, metavar="NAME", help="of attached plain text, such as cp1250 (default: a guess)")
     add(
-        "-f", "--file", type=text, action="append", default=[], help="attach text or a PDF; - is stdin; may be repeated"
+        "--schema", type=text, metavar="JSON", help="replies are JSON that follows this schema, or the one in this file"
     )
     system = parser.add_mutually_exclusive_group().add_argument
     system("-sys", "--system-prompt", "--system", metavar="TEXT", help="the system message")
@@ -47,37 +53,43 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sfi_gguf.chat import storage
-    from sfi_gguf.chat.document import as_document
-    from sfi_gguf.chat.inputs.read import read_document
+    from sfi_gguf.chat.document import read_files
+    from sfi_gguf.chat.inputs.read import STDIN, read_document
     from sfi_gguf.cli.repl import recent
 
     # Everything that a typo can spoil comes before a download, and before the model is loaded.
-    question = _question(args)
-    documents = [as_document(name) for name in dict.fromkeys(args.file)]
-    if "-" not in args.file and (args.words or (args.prompt and not args.file)):
-        documents += stdin.piped_document(wait=bool(args.words))
-    once = bool(question) and not args.interactive
-    if not once and any(document.name == stdin.NAME for document in documents):
+    question, schema = _question(args), args.schema and _schema(args.schema)
+    documents = read_files(args.file, encoding=args.encoding)
+    if "-" not in args.file and (args.words or ((args.prompt or args.once) and not args.file)):
+        documents += stdin.piped_document(args.encoding, wait=not args.prompt)
+    if args.once and not (question or documents):
+        raise InputError("--once has nothing to answer; pipe a text in, or give -f or a QUESTION")
+    once = (bool(question) or args.once) and not args.interactive
+    if not once and any(document.name == STDIN for document in documents):
         stdin.return_to_terminal()
-    system = read_document(args.system_prompt_file) if args.system_prompt_file else args.system_prompt
+    system = read_document(args.system_prompt_file, args.encoding) if args.system_prompt_file else args.system_prompt
+    if not args.no_history:
+        recent.move_out_of_cache()
     earlier = recent.last() if args.resume else args.load and recent.saved_path(args.load)
     name = model_name(args)
     if earlier and (saved := storage.read(earlier)).model and (name is None or _is_same_model(name, saved.model)):
         name = name or saved.model
         recent.restore_flags(Path(earlier), args)
+    if name is None and (name := recent.last_model()):
+        note(f"using {name}, as last time")
 
     from sfi_gguf.cli.repl.loop import converse
+    from sfi_gguf.cli.repl.models import Models
     from sfi_gguf.cli.repl.session import Session
-    from sfi_gguf.policy import SfiConfig
 
     defaults = reply_options(args)
-    defaults.update({"overflow": "drop", "dense": args.attention == "dense"})
+    defaults.update({"overflow": "drop", "dense": args.attention == "dense", "json_schema": schema})
     keeper = None if args.no_history else recent.Keeper(args, once=once)
-    sfi = SfiConfig() if args.attention == "dense" else None  # so that /attention can switch
+    settings = {"plain": args.plain or bool(args.schema), "stock": args.attention == "stock", "encoding": args.encoding}
     with (
         _leaving_on_signals(),
-        open_model(args, name, sfi=sfi) as model,
-        closing(Session(model, defaults, keeper, plain=args.plain, stock=args.attention == "stock")) as session,
+        closing(Models(args, name)) as models,
+        closing(Session(models, defaults, keeper, **settings)) as session,
     ):
         if earlier:
             session.load(earlier)
@@ -94,13 +106,25 @@ def _question(args: argparse.Namespace) -> str:
     if args.model and (args.model_flag or _is_sentence(args.model)):
         args.model, args.words = None, [args.model, *args.words]
     if args.words and args.prompt:
-        raise InputError(f"there is a question besides -p, {' '.join(args.words)!r:.60}; each file needs its own -f")
+        raise InputError(f"there is a question besides -p, {' '.join(args.words)!r:.60}; a file goes after -f")
     first = "".join(args.words[:1])
     if (args.file or "." in first) and os.path.isfile(first):  # noqa: PTH113  pathlib raises for a long name
-        raise InputError(f"{first} is a file, not a question; each file needs its own -f")
+        raise InputError(f"{first} is a file, not a question; put it after -f")
     if args.words and not "".join(args.words).strip():
         raise InputError("the question is empty")
     return encodable(args.prompt or " ".join(args.words))
+
+
+def _schema(given: str) -> dict[str, Any]:
+    from sfi_gguf.chat.inputs.read import read_document
+
+    try:
+        schema = json.loads(given if given.lstrip().startswith("{") else read_document(given))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"--schema is not valid JSON ({error}); give a JSON schema, or a file with one") from None
+    if not isinstance(schema, dict):
+        raise InputError('--schema must be a JSON object, such as {"type": "array"}')
+    return schema
 
 
 def _is_same_model(name: str, other: str) -> bool:

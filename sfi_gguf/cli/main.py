@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from sfi_gguf import __version__
-from sfi_gguf.cli import bench, cache, chat, eval, info, list_models, pull, serve
+from sfi_gguf.cli import bench, cache, chat, eval, file_flags, info, list_models, pull, remove, serve, windows
 from sfi_gguf.cli.terminal import notices_shown, tell
 from sfi_gguf.errors import SfiError
 
-COMMANDS = (chat, serve, pull, list_models, info, cache, bench, eval)
+COMMANDS = (chat, serve, pull, list_models, remove, info, cache, bench, eval)
 _OLLAMA_NAMES = {"run": "chat", "ls": "list", "show": "info", "help": "--help"}
 
 
@@ -28,7 +28,7 @@ class _Formatter(argparse.HelpFormatter):
     def add_usage(self, usage: str | None, actions: Any, groups: Any, prefix: str | None = None) -> None:
         if usage is None and prefix is None:
             operands = [action for action in actions if not action.option_strings]
-            forms = {"?": "[{}]", "*": "[{} ...]"}
+            forms = {"+": "{} ...", "?": "[{}]", "*": "[{} ...]"}
             usage = " ".join(["%(prog)s [options]", *(forms.get(a.nargs, "{}").format(a.metavar) for a in operands)])
         super().add_usage(usage, actions, groups, prefix)
 
@@ -47,6 +47,8 @@ class _Parser(argparse.ArgumentParser):
         is_command = self.get_default("run") is not None
         if is_command:
             self._refuse_clusters(args)
+        if "--file" in self._option_string_actions:
+            args = file_flags.repeated(args)
         parsed, rest = super().parse_known_args(args, namespace)
         if hasattr(parsed, "words"):
             n_checked = rest.index("--") if "--" in rest else len(rest)
@@ -109,6 +111,8 @@ def _prepare_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # it is closed, as a service's may be
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
+    if sys.platform == "win32":
+        windows.prepare_streams()
     # A legacy code page lacks most of what a model can write.
     for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "replace")):
         if isinstance(stream, io.TextIOWrapper) and stream.errors != errors:

@@ -1,18 +1,13 @@
-"""Attached files."""
+"""Attached plain text, and the message that documents make."""
 
-import io
-import sys
-
-import pypdf
 import pytest
-from matplotlib import rc_context
-from matplotlib.backends.backend_pdf import PdfPages
-from matplotlib.figure import Figure
+from hypothesis import given
+from hypothesis import strategies as st
 
-from sfi_gguf.chat.document import Document, attach
-from sfi_gguf.chat.inputs import pdf
+from sfi_gguf import Document, InputError, read_files
+from sfi_gguf.chat.attachments import Attachments, attach
+from sfi_gguf.chat.document import from_bytes
 from sfi_gguf.chat.inputs.read import read_document
-from sfi_gguf.errors import InputError
 
 TEXT = "Café “Größe” costs 5 €.\n\n\tSecond line"
 
@@ -47,8 +42,8 @@ def test_utf8_cut_inside_a_character(tmp_path):
         (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR", "binary"),
         (bytes(range(1, 256)), "binary"),
         (b"%PDF-1.7", "damaged PDF"),
-        (b"PK\x03\x04", "Office"),
-        ("Привет, это текст".encode("cp1251"), "save it as UTF-8"),
+        (b"PK\x03\x04", "damaged Office"),
+        (b"\xd0\xcf\x11\xe0", "save it as DOCX"),
         (b"a" * 301, "is over"),
     ],
 )
@@ -58,66 +53,65 @@ def test_files_that_are_refused(tmp_path, monkeypatch, data, cause):
         read(tmp_path, data)
 
 
-def test_folder_and_missing_file(tmp_path):
-    with pytest.raises(InputError, match="is a folder"):
-        read_document(str(tmp_path))
-    with pytest.raises(InputError, match="No such file"):
-        read_document(str(tmp_path / "none"))
+@pytest.mark.parametrize(
+    ("text", "encoding", "named"),
+    [
+        ("Zażółć gęślą jaźń, powiedział wczoraj pan Łukasz.", "cp1250", "1250"),
+        ("Привет, это обычный текст на русском языке.", "cp1251", "1251"),
+        ("今日は雨でした。明日は晴れると思います。", "shift_jis", "SHIFT_JIS"),
+        ("今日は雨でした。\n明日は晴れると思います。\n駅まで歩きます。", "utf-16-le", ""),
+        ("今日は雨でした。\n明日は晴れると思います。\n駅まで歩きます。", "utf-16-be", ""),
+        ("plain " * 50_000 + "café", "utf-8", ""),
+    ],
+    ids=range(6),
+)
+def test_an_encoding_is_named_unless_it_is_unicode(tmp_path, caplog, text, encoding, named):
+    assert read(tmp_path, text.encode(encoding)) == text
+    assert (named in caplog.text and "--encoding" in caplog.text) if named else not caplog.text
 
 
-def test_files_go_before_the_question(tmp_path):
-    path = tmp_path / "my nötes.txt"
-    path.write_text("one")
+def test_an_encoding_can_be_given(tmp_path, caplog):
+    (tmp_path / "a").write_bytes("猫である".encode("utf-16-be"))
+    assert read_files(tmp_path / "a", encoding="utf-16-be")[0].text == "猫である"
+    assert not caplog.text
+    for wrong in ("klingon", "base64", "", 8):
+        with pytest.raises(InputError, match="not an encoding"):
+            read_files(tmp_path / "a", encoding=wrong)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_coloured_log_is_plain_text(tmp_path, encoding):
+    line = "\x1b]0;make\x07\x1b[1;31merror\x1b(B\x1b[m\x1b[K: \x1b]8;;file:///a\x1b\\a.c\x1b]8;;\x1b\\\x1b[?25h\n"
+    assert read(tmp_path, (line * 3).encode(encoding)) == "error: a.c\nerror: a.c\nerror: a.c"
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [("none", "No such file"), ("a" * 300, "too long"), ("a\0", "NUL"), (3, "a path or a Document"), (b"a", "a path")],
+)
+def test_bad_names(file, cause):
+    with pytest.raises(InputError, match=cause):
+        read_files([file])
+
+
+def test_an_upload_keeps_its_lines_and_its_name_stays_on_one():
+    document = from_bytes("a\n--- b", b"\r\n\r\nthird\r\n")
+    assert (document.name, document.text, document.first_line) == ("a?--- b", "third", 3)
+
+
+def test_files_go_before_the_question_with_their_names():
+    one, two = Document("a", "one"), Document("b", "two")
     assert attach([], "Why?") == "Why?"
-    assert (
-        attach([path], "Why?") == attach([str(path)], "Why?") == attach([Document("a", "one")], "Why?") == "one\n\nWhy?"
+    assert attach([one], "Why?") == "one\n\n--- End of a ---\n\nWhy?"
+    assert attach([one, two], "Why?") == (
+        "--- File: a ---\none\n--- End of file ---\n\n--- File: b ---\ntwo\n--- End of file ---\n\nWhy?"
     )
-    assert attach([path, Document("b", "two")], "Why?") == (
-        f"--- File: {path} ---\none\n--- End of file ---\n\n--- File: b ---\ntwo\n--- End of file ---\n\nWhy?"
-    )
-    with pytest.raises(InputError, match="a path or a Document"):
-        attach([3], "Why?")
 
 
-def make_pdf(*pages):
-    """None is a page with only a picture."""
-    data = io.BytesIO()
-    with rc_context({"pdf.fonttype": 42}), PdfPages(data) as file:
-        for text in pages:
-            figure = Figure((4, 1))
-            figure.figimage([[0, 1]]) if text is None else figure.text(0, 0.5, text)
-            file.savefig(figure)
-    return data.getvalue()
+texts = st.lists(st.sampled_from(["x", "\n\n", "--- File: a ---\n", "\n--- End of file ---"]), max_size=5).map("".join)
 
 
-def encrypted(data, password):
-    writer, out = pypdf.PdfWriter(io.BytesIO(data)), io.BytesIO()
-    writer.encrypt(password, "owner", algorithm="AES-128")
-    writer.write(out)
-    return out.getvalue()
-
-
-def test_pdf(tmp_path, caplog):
-    data = make_pdf("Café costs 5 €", "A \ufb01ne end")
-    assert read(tmp_path, data) == read(tmp_path, encrypted(data, "")) == "Café costs 5 €\n\nA fine end"
-    assert caplog.text == ""
-    assert read(tmp_path, make_pdf("Cover", None, None)) == "Cover"
-    assert "no text on 2 of its 3 pages" in caplog.text
-
-
-def test_pdfs_that_are_refused(tmp_path, monkeypatch):
-    data = make_pdf("one", "two")
-    for bad, cause in [(make_pdf(None), "a scan"), (encrypted(data, "x"), "password"), (data[:900], "damaged")]:
-        with pytest.raises(InputError, match=cause):
-            read(tmp_path, bad)
-    monkeypatch.setattr(pdf, "MAX_PAGES", 1)
-    with pytest.raises(InputError, match="has 2 pages"):
-        read(tmp_path, data)
-    monkeypatch.setitem(sys.modules, "pypdf", None)
-    with pytest.raises(InputError, match=r"sfi-gguf\[pdf\]"):
-        read(tmp_path, data)
-
-
-def test_a_pdf_may_be_larger_than_text(tmp_path, monkeypatch):
-    monkeypatch.setattr("sfi_gguf.chat.inputs.read.MAX_BYTES", 300)
-    assert read(tmp_path, make_pdf("one")) == "one"
+@given(st.lists(st.builds(Document, st.sampled_from("ab"), texts.map("<{}>".format)), max_size=3), texts)
+def test_a_message_comes_apart_again_whatever_its_files_hold(documents, words):
+    placed, rest = Attachments(documents).split({"role": "user", "content": attach(documents, words)})
+    assert ([each.document for each in placed], rest) == (documents, words)

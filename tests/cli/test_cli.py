@@ -50,7 +50,7 @@ def chat(capfd, monkeypatch):
 def last_chat():
     from sfi_gguf.cli.repl import recent
 
-    return [message["content"] for message in json.loads(recent.last().read_bytes())["messages"]]
+    return [message["content"] for message in json.loads(recent.chats()[0].read_bytes())["messages"]]
 
 
 def n_read(err):
@@ -158,7 +158,7 @@ def test_llama_cpps_flags_reach_the_library(monkeypatch, cache):
 def test_the_question_may_stand_anywhere(chat, hello, form):
     Path("a").write_text("Text.", encoding="utf-16")
     out, err = chat(*(hello if word == "MODEL" else word for word in form.split()))
-    assert (out, last_chat()) == ("**Hello**\n", ["Text.\n\nWhy so?", "**Hello**"])
+    assert (out, last_chat()) == ("**Hello**\n", ["Text.\n\n--- End of a ---\n\nWhy so?", "**Hello**"])
     assert all(line.startswith("[") for line in err.splitlines())
 
 
@@ -190,8 +190,10 @@ def test_a_file_alone_is_the_prompt(chat, hello):
     ("argv", "cause"),
     [
         (["-f", "none"], "cannot read none"),
-        (["-f", "a", "a"], "each file needs its own -f"),
-        (["-f", "a", "a", "-p", "Why?"], "each file needs its own -f"),
+        (["-f", "a", "-p", "Why?", "a"], "a file goes after -f"),
+        (["-f", "a", "--encoding", "klingon"], "not an encoding"),
+        (["--schema", "{oops"], "--schema is not valid JSON"),
+        (["--schema", "none.json"], "cannot read none.json"),
         (["-f", "a", "-p", "Why?", "-c", "256"], r"tokens, and the context holds 256; .*-c \d"),
         (["--continue"], "no chat to continue"),
         (["--load", "a"], "not a saved conversation"),
@@ -205,7 +207,7 @@ def test_refusals(capfd, hello, argv, cause):
 def test_a_file_without_its_flag_is_not_sent_as_the_question(chat, hello):
     for name in ("report.txt", "test"):
         Path(name).write_text("Text.")
-    assert "needs its own -f" in chat(hello, "report.txt", "Why?", status=1).err
+    assert "put it after -f" in chat(hello, "report.txt", "Why?", status=1).err
     chat(hello, "test", "this")
     assert last_chat()[0] == "test this"
 
@@ -241,7 +243,7 @@ def test_commands_that_change_the_messages(chat, hello):
     for name in ("my notes.txt", "a.md", "b.md"):
         Path(name).write_text(name.upper())
     chat(hello, typed="/system Hi\nOld\n/clear\n/read my notes.txt\nOne\n/regen\nTwo\n/undo\n/save it\n")
-    assert last_chat() == ["Hi", "MY NOTES.TXT\n\nOne", "**Hello**"]
+    assert last_chat() == ["Hi", "MY NOTES.TXT\n\n--- End of my notes.txt ---\n\nOne", "**Hello**"]
     err = chat(hello, "--no-cache", typed="/load it\n/read *.md\nTwo\n").err
     assert re.findall(r"[A-Z ]+\.[A-Z]+", "\n".join(last_chat())) == ["MY NOTES.TXT", "A.MD", "B.MD"]
     assert "> One" in err
@@ -289,7 +291,14 @@ def test_settings_reach_each_reply(chat, hello, monkeypatch):
         ("/regen", "no reply"),
         ("/undo", "no turn"),
         ("/read", "write /read FILE"),
-        ("/read .", "is a folder"),
+        ("/read *.pdf", "has no files"),
+        ("/sources", "no sources"),
+        ("/copy", "no reply"),
+        ("/continue", "no reply"),
+        ("/chats 7", "no chat 7"),
+        ("/chats", "no chat is kept"),
+        ("/model none.gguf", "does not exist"),
+        (f"/save {'a' * 300}", "too long"),
         ("/read a\0b", "NUL character"),
         ("/clear all", "by itself"),
         ("/think maybe", "on and off"),
@@ -305,7 +314,7 @@ def test_bad_commands(chat, hello, typed, cause):
     assert Path("notes.txt").read_text() == "mine"
 
 
-def test_continue_brings_back_the_model_its_flags_and_its_kv(chat, hello, cache):
+def test_continue_brings_back_the_model_its_flags_and_its_kv(chat, hello, data_folder):
     chat(hello, "-ctk", "q8_0", "-c", "900", typed="word " * 100)
     for _ in range(2):
         chat("--continue")  # with no turn, nothing is lost
@@ -314,9 +323,9 @@ def test_continue_brings_back_the_model_its_flags_and_its_kv(chat, hello, cache)
         assert "/900" in err
     chat("--continue", "And three?")
     assert last_chat()[2::2] == ["Two", "Two", "And three?"]
-    assert len(list(cache.rglob("*.kv"))) == 1
+    assert len(list(data_folder.rglob("*.kv"))) == 1
     if os.name != "nt":
-        assert [path for path in cache.glob("*/**/*") if path.stat().st_mode & 0o077] == []
+        assert [path for path in data_folder.glob("*/**/*") if path.stat().st_mode & 0o077] == []
 
 
 def test_the_flags_come_back_if_the_same_model_is_named_again(chat, hello):
@@ -333,33 +342,7 @@ def test_a_question_without_spaces_is_not_taken_for_a_model(chat, hello, questio
     assert last_chat()[2] == question
 
 
-def test_single_answers_do_not_push_out_chats(chat, hello, monkeypatch):
-    from sfi_gguf.cli.repl import recent
-
-    monkeypatch.setattr(recent, "MAX_CHATS", 2)
-    for text in "ABC":
-        chat(hello, typed=text)
-    for text in "DE":
-        chat(hello, text)
-    assert [json.loads(path.read_bytes())["messages"][0]["content"] for path in recent.chats()] == ["E", "C", "B"]
-    chat("--load", recent.chats()[2].parent.name, "-p", "F")
-    assert last_chat()[::2] == ["B", "F"]
-
-
-def test_nor_does_one_chat_that_is_reopened_many_times(chat, hello, monkeypatch):
-    from sfi_gguf.cli.repl import recent
-
-    monkeypatch.setattr(recent, "MAX_CHATS", 3)
-    for text in "AB":
-        chat(hello, typed=text)
-    for text in "CDE":
-        chat("--continue", typed=text)
-    chat(hello, typed="F")
-    kept = [json.loads(path.read_bytes())["messages"][::2] for path in recent.chats()]
-    assert ["".join(message["content"] for message in asked) for asked in kept] == ["F", "BCDE", "A"]
-
-
-def test_the_prompt_cache_is_announced_once_listed_and_cleared(chat, capfd, hello, cache):
+def test_the_prompt_cache_is_announced_once_listed_and_cleared(chat, capfd, hello, cache, data_folder):
     Path("a").write_text("word " * 300)
     first, second = (chat(hello, "-f", "a", question).err for question in ("Why?", "How?"))
     assert (str(cache / "prompts") in first, str(cache) in second) == (True, False)
@@ -370,15 +353,16 @@ def test_the_prompt_cache_is_announced_once_listed_and_cleared(chat, capfd, hell
     assert main(["cache", "clear"]) == 0
     assert (list((cache / "prompts").iterdir()), len(last_chat())) == ([], 2)
     assert main(["cache", "clear", "--chats"]) == 0
-    assert [path for path in cache.rglob("*") if path.is_file()] == []
+    assert [path for path in [*cache.rglob("*"), *data_folder.rglob("*")] if path.is_file()] == []
 
 
-def test_nothing_is_kept_if_the_user_says_so(chat, hello, cache):
+def test_nothing_is_kept_if_the_user_says_so(chat, hello, cache, data_folder):
     chat(hello, "--no-cache", "--no-history", typed="word " * 300)
-    assert not cache.exists()
+    assert (cache.exists(), data_folder.exists()) == (False, False)
 
 
-def test_a_cache_folder_that_cannot_be_made_does_not_end_the_chat(chat, hello, cache):
+def test_folders_that_cannot_be_made_do_not_end_the_chat(chat, hello, cache, data_folder):
+    data_folder.write_text("")
     cache.write_text("")
     out, err = chat(hello, typed="One\nTwo\n")
     assert (out, err.count("--continue will not find")) == ("**Hello**\n" * 2, 1)
@@ -428,7 +412,6 @@ def test_a_piped_document(hello, options):
     assert last_chat()[0] == "Café\n\nWhy?"
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows cannot poll a pipe")
 def test_a_pipe_that_stays_silent_is_not_waited_for(hello, capfd, monkeypatch):
     monkeypatch.setattr("sfi_gguf.cli.stdin._PATIENCE", 0.01)
     reader, writer = os.pipe()

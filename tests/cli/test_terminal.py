@@ -29,6 +29,7 @@ class Terminal:
         self._stream = pyte.Stream(self.screen)
         self._seen = 0
         environment = {**os.environ, "TERM": "xterm-256color", "SFI_GGUF_CACHE": str(folder / "cache")}
+        environment["SFI_GGUF_DATA"] = str(folder / "data")
         for name in ("COLUMNS", "LINES", "NO_COLOR"):
             environment.pop(name, None)
         command = [str(word) for word in command]
@@ -88,7 +89,7 @@ def counts(text):
 
 def questions(folder):
     """Of each saved chat."""
-    chats = [json.loads(path.read_bytes())["messages"] for path in folder.glob("cache/chats-v1/*/chat.json")]
+    chats = [json.loads(path.read_bytes())["messages"] for path in folder.glob("data/chats-v1/*/chat.json")]
     return sorted([message["content"] for message in messages[::2]] for messages in chats)
 
 
@@ -100,6 +101,8 @@ def test_a_file_a_follow_up_ctrl_c_and_the_next_day(smol, start, tmp_path):
     answer = terminal.say("What is the cat called?")
     assert "Marzipan" in answer
     assert counts(answer)[0] > 150
+    assert "looked at my nötes.txt:1" in answer
+    assert "  The cat is called Marzipan." in terminal.say("/sources")
     answer = terminal.say("What is the dog called?")
     assert "Rufus" in answer
     assert counts(answer)[0] < 25
@@ -148,8 +151,16 @@ def test_typing(hello, start, tmp_path):
     assert "/attention" in terminal.say("/?")
     terminal.say(f"'{tmp_path / 'my notes.txt'}' ")  # dragged in
     terminal.say("Why?")
-    assert questions(tmp_path) == [["one\n/two", "a\n大", "pasted\nlines", "Text.\n\nWhy?"]]
-    assert (tmp_path / "cache/chats-v1/typed").stat().st_mode & 0o777 == 0o600
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs" / "a plan.md").write_text("Plan.")
+    for keys, completed in (("Is @do\t", r"@docs/$"), ("\t", r"plan\.md$")):
+        terminal.child.send(keys)
+        terminal.wait_for(completed)
+    terminal.say(" good?")
+    dragged = f"Text.\n\n--- End of {tmp_path / 'my notes.txt'} ---\n\nWhy?"
+    mentioned = "Plan.\n\n--- End of docs/a plan.md ---\n\nIs docs/a plan.md good?"
+    assert questions(tmp_path) == [["one\n/two", "a\n大", "pasted\nlines", dragged, mentioned]]
+    assert (tmp_path / "data/chats-v1/typed").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_kill_a_closed_window_and_two_chats_at_once(hello, start, tmp_path):
@@ -162,11 +173,12 @@ def test_a_kill_a_closed_window_and_two_chats_at_once(hello, start, tmp_path):
     assert counts(second.say("B"))[0] < 40
     third.say("C")
     third.child.kill(signal.SIGKILL)
-    assert [asked[1:] for asked in questions(tmp_path)] == [[], ["B"], ["C"]]
+    assert [asked[1:] for asked in questions(tmp_path)] == [["B"], ["C"]]
 
     fourth = start("--continue")
     assert "> C" in fourth.greeting
-    assert counts(fourth.say(UP))[0] < 80  # the first chat's KV still serves
+    fourth.say(UP)
+    assert [asked[1:] for asked in questions(tmp_path)] == [["B"], ["C", "C"]]
 
 
 def test_a_piped_document_and_then_a_chat(hello, start, tmp_path):

@@ -3,37 +3,32 @@
 import codecs
 import re
 
+from sfi_gguf.chat.inputs.errors import NoText
 from sfi_gguf.errors import InputError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_BINARY = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # logs hold bells, backspaces and escapes
+# What a program tells a terminal (ECMA-48): control sequences, strings such as a window's title, and short escapes.
+_ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
+ESCAPES = re.compile(_ESCAPE)
+_IN_LOGS = re.compile(rb"%b|[\x07\x08]|\x1a\Z" % _ESCAPE.encode())
 
 
-def decode(data: bytes, name: str) -> str:
-    encoding = next((known for mark, known in _MARKS.items() if data.startswith(mark)), None) or _guess(data)
-    text = data.decode(encoding, errors="replace")
-    if len(_BINARY.findall(text, 0, 8192)) > 1 + min(len(text), 8192) // 100:
-        raise InputError(f"{name} is a binary file; give a text file")
-    # Western text has an accent here and there. Runs of them are Cyrillic, Greek or CJK in a legacy code page.
-    if encoding == "cp1252" and 10 * sum(map(len, re.findall(rb"[\x80-\xff]{4,}", data))) > len(data):
-        raise InputError(f"{name} is not UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
-    return text
+def decode(data: bytes, name: str, encoding: str | None, may_be_binary: bool) -> tuple[str, str | None]:
+    """The text, and its encoding if that is a guess at a legacy one. Any bytes are text in a given `encoding`."""
+    import chardet
+
+    if encoding and not may_be_binary:
+        return data.decode(encoding, errors="replace"), None
+    # chardet would take a coloured log for binary. Spaces keep UTF-16's pairs of bytes in step.
+    blanked = _IN_LOGS.sub(lambda match: b" " * len(match[0]), data)
+    found = chardet.detect(blanked, max_bytes=len(data) + 1, prefer_superset=True, exclude_encodings=["utf-7", "hz"])
+    if not (guess := found["encoding"]):
+        raise NoText(f"{name} is a binary file; leave it out, or if it is text, give its --encoding, such as utf-16-le")
+    text = data.decode(encoding or guess, errors="replace")
+    return text, None if encoding or text.isascii() or codecs.lookup(guess).name.startswith("utf") else guess
 
 
-def _guess(data: bytes) -> str:
-    # UTF-16 without a mark: the high bytes of ASCII letters are zeros, all on one side.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(10 * min(even, odd), len(data) // 20):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    # A few broken bytes, as in a file cut mid-character, must not turn the rest of UTF-8 into mojibake.
-    text = data.decode(errors="ignore")
-    broken = len(data) - len(text.encode())
-    whole = len(text) - len(text.encode("ascii", errors="ignore"))
-    return "utf-8" if broken <= whole else "cp1252"
+def check_encoding(encoding: str) -> None:
+    try:
+        b"text".decode(encoding, errors="replace")
+    except (LookupError, TypeError, ValueError):
+        raise InputError(f"{encoding!r:.60} is not an encoding; give one such as cp1250, shift_jis or utf-8") from None

@@ -19,7 +19,7 @@ from prompt_toolkit.output import create_output
 from sfi_gguf.atomic import write_atomic
 from sfi_gguf.chat.inputs.read import MAX_BYTES
 from sfi_gguf.cli.repl.slash import COMMANDS
-from sfi_gguf.cli.terminal import encodable, note
+from sfi_gguf.cli.terminal import encodable, note, printable
 from sfi_gguf.errors import InputError
 
 _QUOTES = '"""'
@@ -104,8 +104,17 @@ class _Completer(Completer):
         name, space, rest = document.text_before_cursor.partition(" ")
         if name.startswith("/") and not space:
             yield from (Completion(known, -len(name)) for known in COMMANDS if known.startswith(name))
+        elif mention := re.search(r"(?<![^\s(])@((?:\\ |\S)*)$", document.text_before_cursor):
+            yield from _paths(mention[1].replace("\\ ", " "), complete_event)
         elif name in COMMANDS and "FILE" in COMMANDS[name].arguments:
             yield from PathCompleter(expanduser=True).get_completions(Document(rest), complete_event)
+
+
+def _paths(start: str, event: CompleteEvent) -> Iterator[Completion]:
+    """As they are written after @. A folder gets its slash, so that Tab goes on into it."""
+    for found in PathCompleter(expanduser=True).get_completions(Document(start), event):
+        ending = "/" * found.display_text.endswith("/")
+        yield Completion(found.text.replace(" ", "\\ ") + ending, display=printable(found.display_text))
 
 
 class _PrivateHistory(FileHistory):

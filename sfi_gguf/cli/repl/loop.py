@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from sfi_gguf.cli.repl import slash
+from sfi_gguf.cli.repl import chats, files, slash
 from sfi_gguf.cli.repl.keyboard import piped_entries, typed_entries
 from sfi_gguf.cli.repl.session import Session
 from sfi_gguf.cli.terminal import note, warn
@@ -19,16 +19,15 @@ def converse(session: Session, question: str, history: Path | None) -> None:
     if not sys.stdin.isatty():
         _follow_script(session, question, piped_entries())
         return
-    model = session.conversation.model
-    name = model.path.name if model.name == str(model.path) else model.name
-    note(f"{name} | up to {model.n_ctx:,} tokens | /? for help")
-    slash.recap(session)
-    slash.announce(session.documents)
+    note(f"{session.describe_model()} | /? for help")
+    chats.recap(session)
+    files.announce(session.documents)
     print(file=sys.stderr)
     if question:
         _attempt(session, question, is_message=True)
+    can_draw = sys.platform != "win32" or sys.stderr.isatty()  # there, a prompt needs a console
     try:
-        for entry, is_quoted in typed_entries(history):
+        for entry, is_quoted in typed_entries(history) if can_draw else piped_entries():
             print(file=sys.stderr)
             _attempt(session, entry, is_message=is_quoted)
     except slash.Leave:
@@ -40,8 +39,10 @@ def converse(session: Session, question: str, history: Path | None) -> None:
 def _attempt(session: Session, entry: str, *, is_message: bool) -> None:
     had_documents = bool(session.documents)
     try:
-        if is_message or not (slash.attach_dropped(session, entry) or slash.run(session, entry)):
-            session.ask(entry)
+        if is_message or not (files.attach_dropped(session, entry) or slash.run(session, entry)):
+            message = entry if is_message else files.attach_mentioned(session, entry)
+            had_documents = bool(session.documents)
+            session.ask(message)
     except ContextError as error:
         warn(f"{error}{'. No file is attached now' * had_documents}")
     except SfiError as error:
@@ -64,12 +65,12 @@ def _follow_script(session: Session, question: str, entries: Iterable[tuple[str,
             if is_quoted or not slash.run(session, entry):
                 n_lines += not is_quoted
                 if n_lines == 2 and not is_quoted:  # Ollama takes all of a pipe as one prompt
-                    note("each piped line is a message of its own; to ask about the whole text, give a QUESTION")
-                session.ask(entry)
+                    note("each piped line is a message of its own; --once sends them all as one, or give a QUESTION")
+                session.ask(entry if is_quoted else files.attach_mentioned(session, entry))
         except slash.Leave:
             return
         _end_if_stopped(session)
-    if is_empty and session.documents:  # as llama.cpp's -f, the file is the prompt
+    if is_empty and session.documents:
         session.ask("")
         _end_if_stopped(session)
 

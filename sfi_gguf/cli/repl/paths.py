@@ -5,13 +5,13 @@
 
 import glob
 import os
+import re
 import shlex
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from sfi_gguf.errors import InputError
-
-MAX_FILES = 1000
+_MENTION = re.compile(r'(?<![^\s(])@(?:"(?P<quoted>[^"\n]+)"|(?P<bare>(?:\\ |\S)+))')
+_PUNCTUATION = ".,;:!?)'\"。，？"
 _LONGEST_DROP = 8192  # characters
 
 
@@ -21,14 +21,27 @@ def one(text: str) -> str:
 
 
 def several(text: str) -> list[str]:
-    """Names with spaces between them, or patterns such as `*.md`."""
-    names: list[str] = []
-    for word in _words(text):
-        matches = [] if os.path.exists(word) else sorted(filter(os.path.isfile, glob.iglob(word, recursive=True)))
-        names += matches or [os.path.join(os.curdir, word) if word == "-" else word]  # standard input is the keyboard
-    if len(names) > MAX_FILES:
-        raise InputError(f"that is {len(names):,} files; give at most {MAX_FILES:,}")
-    return names
+    """Names with spaces between them. None is standard input, which is the keyboard."""
+    return [os.path.join(os.curdir, word) if word == "-" else word for word in _words(text)]
+
+
+def mentioned(text: str) -> tuple[str, list[str], list[str]]:
+    """The message without the @ before each path, those paths, and the mentions that only look like one."""
+    found, missing = [], []
+
+    def plain_name(mention: re.Match[str]) -> str:
+        name: str = mention["quoted"] or mention["bare"].replace("\\ ", " ")
+        for each in (name, name.rstrip(_PUNCTUATION)):
+            path = os.path.expanduser(each)
+            is_pattern = "*" in each and each == name.rstrip(_PUNCTUATION) and "\0" not in each
+            if each.strip("./\\*") and (os.path.exists(path) or (is_pattern and any(glob.iglob(path, recursive=True)))):
+                found.extend(several(path) if path == "-" else [path])
+                return name
+        if re.search(r"[/\\]|\.\w{1,4}$", name.rstrip(_PUNCTUATION)):
+            missing.append(mention[0])
+        return mention[0]
+
+    return _MENTION.sub(plain_name, text), found, missing
 
 
 def dropped(text: str) -> list[str]:

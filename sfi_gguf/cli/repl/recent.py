@@ -1,7 +1,7 @@
-"""The recent chats, for --continue.
+"""The chats that are kept, for --continue and /chats.
 
-Each run of `chat` writes to a folder of its own, so two at once never touch the same file. Messages are saved after
-every turn. The KV can be gigabytes, so it is saved only on leaving; after a kill the prompt cache has the long parts.
+Each has a folder. Messages are saved after every turn. The KV can be gigabytes, so it is saved only on leaving; after a
+kill the prompt cache has the long parts.
 """
 
 import argparse
@@ -13,19 +13,20 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import platformdirs
+
 from sfi_gguf.atomic import write_atomic
 from sfi_gguf.chat import storage
+from sfi_gguf.chat.attachments import Attachments
 from sfi_gguf.chat.conversation import Conversation
-from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.storage import kv_path
-from sfi_gguf.cli.terminal import note
-from sfi_gguf.errors import InputError, StateError
-from sfi_gguf.models import cache_folder
+from sfi_gguf.cli.terminal import note, shortened
+from sfi_gguf.errors import InputError, SfiError, StateError
+from sfi_gguf.models import cache_folder, find_local
 
-MAX_CHATS = 20
-_CHAT, _FLAGS, _ONCE = "chat.json", "flags.json", "-once"
+_FOLDER, _CHAT, _FLAGS, _ONCE = "chats-v1", "chat.json", "flags.json", "-once"
 # Without these the same messages would give another KV, or would not fit.
-_KEPT_FLAGS = {
+MODEL_FLAGS = {
     "ctx_size": int,
     "cache_type_k": str,
     "cache_type_v": str,
@@ -37,64 +38,112 @@ _KEPT_FLAGS = {
 
 
 def folder() -> Path:
-    return cache_folder() / "chats-v1"
+    chosen = os.environ.get("SFI_GGUF_DATA") or platformdirs.user_data_dir("sfi-gguf", appauthor=False)
+    return Path(os.path.expanduser(chosen)).absolute() / _FOLDER  # noqa: PTH111  pathlib raises for an unknown ~user
 
 
-def chats() -> list[Path]:
+def folders() -> list[Path]:
+    """That, and where the first release kept them."""
+    return list(dict.fromkeys([folder(), cache_folder() / _FOLDER]))
+
+
+def move_out_of_cache() -> None:
+    """What cannot be moved is still found where it is."""
+    for old in (path for each in folders()[1:] for path in each.glob("*")):
+        new = folder() / old.name
+        with suppress(OSError):
+            if not new.exists():
+                folder().mkdir(0o700, parents=True, exist_ok=True)
+                shutil.move(old, new)
+
+
+def chats(*, with_once: bool = True) -> list[Path]:
     """The last first."""
     times = {}
-    for path in folder().glob(f"*/{_CHAT}"):
+    for path in (path for each in folders() for path in each.glob(f"*/{_CHAT}")):
         with suppress(OSError):
-            times[path] = path.stat().st_mtime_ns
+            if with_once or not _is_once(path):
+                times[path] = path.stat().st_mtime_ns
     return sorted(times, key=times.__getitem__, reverse=True)
 
 
 def last() -> Path:
-    if found := chats():
+    """A single answer counts only if there is no chat."""
+    if found := chats(with_once=False) or chats():
         return found[0]
     raise InputError("there is no chat to continue; start one without --continue")
 
 
+def last_model() -> str | None:
+    """That of the last chat or single answer, if it is still on this machine."""
+    with suppress(SfiError, OSError):
+        for path in chats()[:1]:
+            if (name := storage.read(path).model) and find_local(name):
+                return name
+    return None
+
+
+def title(chat: Path) -> str:
+    """Its first question, and its first file."""
+    try:
+        saved = storage.read(chat)
+    except StateError:
+        return "(damaged)"
+    for message in saved.messages:
+        if message["role"] == "user":
+            placed, words = Attachments(saved.documents).split(message)
+            files = f" ({shortened(placed[0].document.name, 30)}{', ...' * (len(placed) > 1)})" if placed else ""
+            return (shortened(last_paragraph(words), 50) + files).strip()
+    return "(empty)"
+
+
+def last_paragraph(words: str) -> str:
+    """A question follows what was pasted, and in the first release's chats, the files."""
+    return words.strip().rpartition("\n\n")[2]
+
+
+def last_used(chat: Path) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(chat.stat().st_mtime))
+
+
 def saved_path(name: str) -> Path:
-    """The file for /save and /load. `sfi-gguf cache` lists the names of the recent chats."""
+    """The file for /save and /load. `sfi-gguf cache` lists the names of the chats that are kept."""
     if recent := [path for path in chats() if path.parent.name == name]:
         return recent[0]
-    name = os.path.expanduser(name)  # noqa: PTH111  pathlib raises for an unknown ~user
-    return Path(name if Path(name).suffix or Path(name).is_file() else f"{name}.json")
+    name = os.path.expanduser(name)  # noqa: PTH111  pathlib raises for an unknown ~user, and for a long name
+    return Path(name if Path(name).suffix or os.path.isfile(name) else f"{name}.json")  # noqa: PTH113
 
 
 def restore_flags(chat: Path, args: argparse.Namespace) -> None:
     """Fills in those of the chat's flags that were not given again."""
-    if chat.parent.parent != folder():
+    if chat.parent.parent not in folders():
         return
     with suppress(OSError, ValueError, TypeError):
         flags = dict(json.loads(chat.with_name(_FLAGS).read_bytes()))
-        for name, kind in _KEPT_FLAGS.items():
+        for name, kind in MODEL_FLAGS.items():
             if getattr(args, name) is None and isinstance(flags.get(name), kind):
                 setattr(args, name, flags[name])
 
 
-def _carried_on(paths: list[Path]) -> set[Path]:
-    """Those chats that a later one starts with, message for message. `paths` has the last first."""
-    carried = set()
-    later: list[list[Message]] = []
-    for path in paths:
-        with suppress(StateError):
-            messages = storage.read(path).messages
-            if any(other[: len(messages)] == messages for other in later):
-                carried.add(path)
-            else:
-                later.append(messages)
-    return carried
+def _is_once(chat: Path) -> bool:
+    return chat.parent.name.endswith(_ONCE)
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns, status.st_size
+    return None
 
 
 class Keeper:
-    """Saves one run's chat. `once` is for a single answer: a script's many must not push out the real chats."""
+    """Saves one run's chat. `once` is for a single answer, of which only the last is kept: a script makes many.
+
+    A reopened chat is saved where it was. If another run has saved there meanwhile, this one goes on in a copy.
+    """
 
     def __init__(self, args: argparse.Namespace, *, once: bool) -> None:
-        self._flags = {name: getattr(args, name) for name in _KEPT_FLAGS}
-        if args.chat_template_file:
-            self._flags["chat_template_file"] = str(Path(args.chat_template_file).absolute())
+        self._args = args
         self._once = once and not args.resume
         self._with_kv = not args.no_cache and not self._once
         self._warned = False
@@ -102,55 +151,48 @@ class Keeper:
 
     def restart(self, earlier: Path | None = None) -> None:
         """What follows is another chat, which may go on from `earlier`."""
-        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}{_ONCE * self._once}"
-        self._path = folder() / name / _CHAT
-        self._earlier = earlier
-
-    @property
-    def has_saved(self) -> bool:
-        return self._path.exists()
+        if earlier and earlier.parent.parent == folder() and not (self._once or _is_once(earlier)):
+            self._path = earlier
+        else:
+            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}{_ONCE * self._once}"
+            self._path = folder() / name / _CHAT
+        self._seen = _stamp(self._path)
+        self.has_saved = False
 
     def save(self, conversation: Conversation) -> None:
+        if _stamp(self._path) != self._seen:
+            self.restart()
         try:
-            if is_new := not self.has_saved:
-                folder().mkdir(0o700, parents=True, exist_ok=True)
-                write_atomic(self._path.with_name(_FLAGS), json.dumps(self._flags).encode())
+            folder().mkdir(0o700, parents=True, exist_ok=True)
+            write_atomic(self._path.with_name(_FLAGS), json.dumps(self._flags()).encode())
             conversation.save(self._path, kv=False)
         except (OSError, StateError) as error:
             self._warn(f"--continue will not find this chat: {error}")
-        else:
-            self._inherit_kv()
-            if is_new:
-                self._prune()
+            return
+        self._seen, self.has_saved = _stamp(self._path), True
+        for other in chats() if self._once else ():
+            if _is_once(other) and other != self._path:
+                shutil.rmtree(other.parent, ignore_errors=True)
 
     def save_kv(self, conversation: Conversation) -> None:
         """Only the last chat keeps its KV."""
-        if not (self._with_kv and self.has_saved):
+        if not (self._with_kv and self.has_saved and _stamp(self._path) == self._seen):
             return
         try:
             conversation.save(self._path)
         except StateError as error:
             self._warn(f"--continue may read the chat again: {error}")
             return
-        self._inherit_kv()  # if there has been no turn since
         for other in chats():
             if other != self._path and kv_path(self._path).exists():
                 with suppress(OSError):
                     kv_path(other).unlink()
 
-    def _inherit_kv(self) -> None:
-        """The earlier KV is a prefix of ours, so it still serves after a kill. A link takes no room."""
-        if self._earlier and self._with_kv:
-            with suppress(OSError):
-                os.link(kv_path(self._earlier), kv_path(self._path))
-
-    def _prune(self) -> None:
-        peers = [path for path in chats() if path.parent.name.endswith(_ONCE) == self._once and path != self._path]
-        n_kept = 0 if self._once else MAX_CHATS - 1
-        if 0 < n_kept < len(peers):  # reopening one chat many times must not push out the others
-            peers.sort(key=_carried_on([self._path, *peers]).__contains__)
-        for path in peers[n_kept:]:
-            shutil.rmtree(path.parent, ignore_errors=True)
+    def _flags(self) -> dict[str, object]:
+        flags = {name: getattr(self._args, name) for name in MODEL_FLAGS}
+        if template := self._args.chat_template_file:
+            flags["chat_template_file"] = str(Path(template).absolute())
+        return flags
 
     def _warn(self, text: str) -> None:
         if not self._warned:

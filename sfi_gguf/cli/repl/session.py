@@ -2,16 +2,17 @@
 
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from sfi_gguf.chat.conversation import Conversation
 from sfi_gguf.chat.document import Document
-from sfi_gguf.chat.events import Result
-from sfi_gguf.chat.model import Model
+from sfi_gguf.chat.events import Result, Source
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.reply import Reply
+from sfi_gguf.cli.repl.models import Models
 from sfi_gguf.cli.repl.recent import Keeper
 from sfi_gguf.cli.repl.turn import ReadingBar, show_reply
 from sfi_gguf.cli.terminal import note
@@ -19,8 +20,13 @@ from sfi_gguf.errors import ContextError, InputError
 
 
 class Session:
-    def __init__(self, model: Model, options: Options, keeper: Keeper | None, *, plain: bool, stock: bool) -> None:
-        self.conversation = Conversation(model, **options)
+    def __init__(
+        self, models: Models, options: Options, keeper: Keeper | None, *, plain: bool, stock: bool, encoding: str | None
+    ) -> None:
+        self.conversation = Conversation(models.current, **options)
+        self.encoding = encoding
+        self.listed_chats: list[Path] = []  # as /chats last numbered them
+        self._models = models
         self.documents: list[Document] = []  # for the next message
         self.keeper = keeper
         self.stock = stock
@@ -39,6 +45,24 @@ class Session:
         first = self.conversation.messages[:1]
         return str(first[0].get("content") or "") if first and first[0]["role"] == "system" else ""
 
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self._last.sources if self._last else ()
+
+    def describe_model(self) -> str:
+        model = self.conversation.model
+        return f"{model.path.name if model.name == str(model.path) else model.name} | up to {model.n_ctx:,} tokens"
+
+    def conversation_documents(self) -> list[Document]:
+        return [each for message in self.conversation.messages for each in self.conversation.split(message)[0]]
+
+    def attach(self, documents: Iterable[Document]) -> list[Document]:
+        """To the next message. Returns those that are new to it."""
+        pending = set(self.documents)
+        new = [document for document in documents if document not in pending]
+        self.documents += new
+        return new
+
     def set_system(self, text: str) -> None:
         messages = self.conversation.messages
         n_old = int(bool(messages) and messages[0]["role"] == "system")
@@ -47,6 +71,8 @@ class Session:
     def ask(self, text: str) -> Result:
         n_messages = len(self.conversation.messages)
         seed = self._draw_seed()
+        if not text and len(self.documents) == 1:  # as llama.cpp's -f, the file is the prompt, with nothing after it
+            self.documents = [replace(self.documents[0], name="")]
         try:
             result = self._run(
                 lambda bar: self.conversation.stream(text, files=self.documents, on_progress=bar, seed=seed)
@@ -57,6 +83,25 @@ class Session:
         if len(self.conversation.messages) > n_messages:
             self.documents = []
         return result
+
+    def ask_instead(self, text: str) -> None:
+        """In place of the last message, with its files. The old turn stays if no new one comes of it."""
+        messages, pending = self.conversation.messages, self.documents
+        at = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=len(messages))
+        old = messages[at:]
+        self.documents = list(dict.fromkeys([*(self.conversation.split(old[0])[0] if old else ()), *pending]))
+        del messages[at:]
+        try:
+            self.ask(text)
+        finally:
+            if len(self.conversation.messages) == at:
+                messages += old
+                self.documents = pending
+
+    def resume(self) -> None:
+        if not any(message["role"] == "assistant" for message in self.conversation.messages[-1:]):
+            raise InputError("there is no reply to go on with yet")
+        self._run(lambda bar: self.conversation.resume(on_progress=bar))
 
     def regenerate(self) -> None:
         """After a change of attention the seed stays, so that any difference is the attention's."""
@@ -83,9 +128,22 @@ class Session:
         self._restart(None)
 
     def load(self, path: Path) -> None:
-        earlier, self.conversation = self.conversation, Conversation.load(path, self.conversation.model, **self.options)
+        options: Options = {**self.options, "tool_choice": "none"}  # a program's chat may have tools, but we run none
+        options.pop("tools", None)
+        earlier, self.conversation = self.conversation, Conversation.load(path, self.conversation.model, **options)
         earlier.close()
         self._restart(path)
+
+    def switch_model(self, name: str) -> None:
+        messages, documents = self.conversation.messages, self.conversation_documents()
+        try:
+            self._models.switch(name)
+        finally:
+            if (model := self._models.current) is not self.conversation.model:
+                self.conversation = Conversation(model, messages=messages, documents=documents, **self.options)
+                self._last = None
+        if any(message["role"] == "user" for message in messages):
+            self.keep()
 
     def keep(self) -> None:
         if self.keeper:
@@ -110,9 +168,10 @@ class Session:
     def _run(self, start: Callable[[ReadingBar], Reply]) -> Result:
         before = list(self.conversation.messages)
         dense = bool(self.options.get("dense"))
-        bar = ReadingBar()
+        bar, n_ctx = ReadingBar(), self.conversation.model.n_ctx
+        has_files = bool(self.documents or self.conversation_documents())
         try:
-            result = show_reply(start(bar), bar, self.conversation.model.n_ctx, plain=self._plain, dense=dense)
+            result = show_reply(start(bar), bar, n_ctx, plain=self._plain, dense=dense, sources=has_files)
         finally:  # also when the window closes in the middle of a reply
             if self.conversation.messages != before:
                 self.keep()

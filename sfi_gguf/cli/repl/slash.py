@@ -2,23 +2,21 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sfi_gguf.chat import storage
-from sfi_gguf.chat.document import Document, as_document
 from sfi_gguf.chat.options import NUMBERS, checked
-from sfi_gguf.cli.repl import paths
-from sfi_gguf.cli.repl.recent import saved_path
+from sfi_gguf.cli.repl import chats, files, paths
 from sfi_gguf.cli.repl.session import Session
 from sfi_gguf.cli.terminal import note, shortened, tell
-from sfi_gguf.errors import InputError, StateError
+from sfi_gguf.errors import InputError
 
 _ALIASES = {"/bye": "/exit", "/quit": "/exit", "/help": "/?"}
 _SETTING_ALIASES = {"temp": "temperature", "num_predict": "max_tokens", "n": "max_tokens"}
 _KEYS = '''\
 """ starts and ends a message of several lines, and Alt-Enter adds a line.
-Up and Ctrl-R recall a message, and Tab completes. A file dragged here is attached.
+Up and Ctrl-R recall a message, and Tab completes.
+@path in a message attaches a file or a folder, and so does dragging a file here.
 Ctrl-C stops a reply, and Ctrl-D leaves.'''
 
 
@@ -50,56 +48,6 @@ def run(session: Session, entry: str) -> bool:
     return True
 
 
-def attach_dropped(session: Session, entry: str) -> bool:
-    """A terminal types the path of a file that is dragged into it. False if `entry` is anything else."""
-    if dropped := paths.dropped(entry):
-        _attach(session, dropped)
-    return bool(dropped)
-
-
-def announce(documents: Iterable[Document]) -> None:
-    for document in documents:
-        note(f"{document.name} goes with your next message ({len(document.text):,} characters)")
-
-
-def recap(session: Session) -> None:
-    """Shows where a reopened chat had got to."""
-    messages = [message for message in session.conversation.messages if message["role"] in ("user", "assistant")]
-    if messages:
-        note(f"reopened a chat of {len(messages):,} messages, which ended:")
-    for message in messages[-2:]:
-        text = str(message.get("content") or "")
-        note(f"> {last_question(text)}" if message["role"] == "user" else shortened(text, 600))
-
-
-def last_question(content: str) -> str:
-    """Files come first in a message."""
-    return shortened(content.strip().rpartition("\n\n")[2], 200)
-
-
-def _attach(session: Session, names: list[str]) -> None:
-    documents = [document for document in map(as_document, names) if document not in session.documents]
-    session.documents += documents
-    announce(documents)
-
-
-def _save(session: Session, argument: str) -> None:
-    path = saved_path(paths.one(argument))
-    if path.exists():
-        try:
-            storage.read(path)
-        except StateError:
-            raise InputError(f"{path} exists and is not a saved chat; choose another name") from None
-    session.conversation.save(path)
-    note(f"saved {path}")
-
-
-def _load(session: Session, argument: str) -> None:
-    session.load(saved_path(paths.one(argument)))
-    session.keep()
-    recap(session)
-
-
 def _clear(session: Session, _: str) -> None:
     session.clear()
     note("a new chat" + ", with the same system message" * bool(session.system))
@@ -108,6 +56,12 @@ def _clear(session: Session, _: str) -> None:
 def _undo(session: Session, _: str) -> None:
     session.undo()
     note("the last message and its reply are taken back")
+
+
+def _model(session: Session, argument: str) -> None:
+    if argument:
+        session.switch_model(paths.one(argument))
+    note(session.describe_model())
 
 
 def _system(session: Session, argument: str) -> None:
@@ -136,7 +90,7 @@ def _attention(session: Session, argument: str) -> None:
     dense = session.options["dense"] = _switch(argument, bool(session.options.get("dense")), "dense", "sfi")
     note(f"attention is {'dense' if dense else 'SFI'}; /regen writes the last reply again with it")
     if dense:
-        note("what was read sparsely, as most of a long document is, will first be read again")
+        note("what was read or written sparsely, as most of a long chat is, will first be read again")
 
 
 def _set(session: Session, argument: str) -> None:
@@ -177,16 +131,24 @@ def _exit(_session: Session, _: str) -> None:
 
 
 COMMANDS = {
-    "/read": Command("FILE ...", "attach text or PDFs to the next message", lambda s, a: _attach(s, paths.several(a))),
+    "/read": Command("FILE ...", "attach files, folders or patterns to the next message", files.read),
+    "/files": Command("[clear]", "list the files with their tokens, or drop those not yet sent", files.list_files),
+    "/sources": Command("", "show the passages where the model looked for its last reply", files.show_sources),
     "/regen": Command("", "write the last reply again", lambda session, _: session.regenerate()),
+    "/continue": Command("", "go on with a reply that was stopped", lambda session, _: session.resume()),
+    "/edit": Command("[TEXT]", "change the last message, in your editor or to TEXT, and ask again", chats.edit),
+    "/copy": Command("", "copy the last reply", chats.copy),
+    "/history": Command("", "show this chat", chats.history),
     "/undo": Command("", "take back the last message and its reply", _undo),
     "/clear": Command("", "start a new chat", _clear),
+    "/chats": Command("[NUMBER|WORDS]", "list the earlier chats, or reopen one", chats.choose),
+    "/model": Command("[MODEL]", "show the model, or go on with another", _model),
     "/think": Command("[on|off]", "turn reasoning on or off", _think),
     "/attention": Command("[sfi|dense]", "switch attention, so that /regen compares them", _attention),
     "/system": Command("[TEXT]", 'show or set the system message; "" removes it', _system),
     "/set": Command("[NAME VALUE]", "show or set temperature, seed, max_tokens and so on", _set),
-    "/save": Command("FILE", "save the chat and its KV", _save),
-    "/load": Command("FILE", "reopen a saved chat", _load),
+    "/save": Command("FILE", "save the chat and its KV, or to a .md file as Markdown", chats.save),
+    "/load": Command("FILE", "reopen a saved chat", chats.load),
     "/exit": Command("", "leave; also /bye", _exit),
     "/?": Command("", "show this list; also /help", _help),
 }

@@ -46,7 +46,7 @@ class ReadingBar:
             self._bar.close()
 
 
-def show_reply(reply: Reply, bar: ReadingBar, n_ctx: int, *, plain: bool, dense: bool) -> Result:
+def show_reply(reply: Reply, bar: ReadingBar, n_ctx: int, *, plain: bool, dense: bool, sources: bool) -> Result:
     """Ctrl-C stops the reply. Another before it has stopped is raised."""
     bar.reply = reply
     with _keys_unseen(), closing(bar), closing(_Output(plain)) as output:
@@ -65,6 +65,8 @@ def show_reply(reply: Reply, bar: ReadingBar, n_ctx: int, *, plain: bool, dense:
         return result
     if result.finish_reason in _ENDINGS:
         note(_ENDINGS[result.finish_reason])
+    if sources and result.sources:
+        note(f"looked at {', '.join(dict.fromkeys(map(str, result.sources)))}")
     note(statistics(result, n_ctx, dense=dense))
     return result
 

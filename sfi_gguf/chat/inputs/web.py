@@ -1,0 +1,69 @@
+"""Web pages, and books, which are web pages in a ZIP file."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+import warnings
+from collections.abc import Iterator
+from urllib.parse import unquote
+from xml.etree import ElementTree
+from zipfile import ZipFile
+
+from sfi_gguf.errors import InputError
+
+_START = re.compile(r"\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype\s+html|html[\s>])", re.IGNORECASE)
+_UNSEEN = ["head", "script", "style", "template", "noscript", "svg", "iframe"]
+_HIDDEN = re.compile(r"display\s*:\s*none", re.IGNORECASE)
+_ONLY_TEXT = ["a", "img", "video", "b", "strong", "i", "em"]  # addresses and emphasis cost tokens, and tell little
+
+
+def is_html(text: str) -> bool:
+    return bool(_START.match(text))
+
+
+def markdown(html: str | bytes) -> str:
+    """What a reader sees, with its headings, lists, tables and code."""
+    from bs4 import BeautifulSoup
+    from markdownify import MarkdownConverter
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that XHTML is XML, or that a short page looks like a file's name
+        page = BeautifulSoup(html, "lxml")
+    for tag in page.find_all():
+        if tag.name in _UNSEEN or tag.has_attr("hidden") or _HIDDEN.search(str(tag.get("style", ""))):
+            tag.clear()
+        elif tag.name == "a" and "#" in str(tag.get("href", "")) and (number := tag.get_text()).isdigit():
+            tag.string = f"[{number}]"  # a footnote's, which must not join the number before it
+    converter = MarkdownConverter(
+        strip=_ONLY_TEXT,
+        heading_style="atx",
+        bullets="-",
+        sup_symbol="<sup>",
+        escape_asterisks=False,
+        escape_underscores=False,
+        table_infer_header=True,
+    )
+    return re.sub(r"\n{3,}", "\n\n", converter.convert_soup(page)).strip()
+
+
+def epub(archive: ZipFile, name: str) -> Iterator[str]:
+    """The chapters, in the order in which they are read."""
+    (root, *_) = ElementTree.fromstring(archive.read("META-INF/container.xml")).iterfind(".//{*}rootfile")
+    path = root.attrib["full-path"]
+    package = ElementTree.fromstring(archive.read(path))
+    files = {item.get("id"): unquote(item.get("href", "")) for item in package.iterfind(".//{*}item")}
+    locked = _encrypted(archive)
+    for chapter in dict.fromkeys(item.get("idref") for item in package.iterfind(".//{*}itemref")):
+        member = posixpath.normpath(posixpath.join(posixpath.dirname(path), files[chapter]))
+        if member in locked:
+            raise InputError(f"{name} is locked with DRM; give a copy without it")
+        yield markdown(archive.read(member))
+
+
+def _encrypted(archive: ZipFile) -> set[str]:
+    """In a book that anyone may read, these are only fonts."""
+    if "META-INF/encryption.xml" not in archive.namelist():
+        return set()
+    listed = ElementTree.fromstring(archive.read("META-INF/encryption.xml"))
+    return {unquote(item.get("URI", "")) for item in listed.iterfind(".//{*}CipherReference")}

@@ -1,0 +1,33 @@
+"""The model of a chat, which /model can change."""
+
+import argparse
+
+from sfi_gguf.cli.model_options import open_model
+from sfi_gguf.cli.repl.recent import MODEL_FLAGS
+from sfi_gguf.cli.terminal import download_bar
+from sfi_gguf.models import resolve
+from sfi_gguf.policy import SfiConfig
+
+
+class Models:
+    def __init__(self, args: argparse.Namespace, name: str | None) -> None:
+        self._args = args
+        self._sfi = SfiConfig() if args.attention == "dense" else None  # so that /attention can switch
+        self.current = open_model(args, name, sfi=self._sfi)
+
+    def switch(self, name: str) -> None:
+        """The old one goes first, since the new one's context is sized by the free memory. So do its flags."""
+        with download_bar() as on_download:
+            resolve(name, on_download)
+        flags = {flag: getattr(self._args, flag) for flag in MODEL_FLAGS}
+        self.current.close()
+        vars(self._args).update(dict.fromkeys(flags))
+        try:
+            self.current = open_model(self._args, name, sfi=self._sfi)
+        except BaseException:
+            vars(self._args).update(flags)
+            self.current = open_model(self._args, self.current.name, sfi=self._sfi)
+            raise
+
+    def close(self) -> None:
+        self.current.close()

@@ -1,0 +1,213 @@
+"""The chat's files, its history and its other models."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pyperclip
+import pytest
+from huggingface_hub import constants
+from model_files import write_model
+from test_cli import cache, chat, failure, hello, last_chat  # noqa: F401
+from tiny_models import CHAT_TEMPLATE
+from wired_models import write_script_model
+
+from sfi_gguf.chat import storage
+from sfi_gguf.cli.main import build_parser, main
+from sfi_gguf.cli.repl import recent
+from sfi_gguf.models import local_models
+
+# ruff: noqa: F811  the fixtures are imported
+
+
+@pytest.fixture
+def notes():
+    Path("notes").mkdir()
+    for name in "ab":
+        Path(f"notes/{name}.md").write_text(f"Note {name}.")
+
+
+def attached():
+    return [Path(each.name).as_posix() for each in storage.read(recent.chats()[0]).documents]
+
+
+def asked():
+    """Of each chat that is kept, the last first."""
+    return ["".join(each["content"] for each in storage.read(path).messages[::2]) for path in recent.chats()]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "MODEL -f notes/a.md notes/b.md Why?",
+        "-f notes/a.md notes/b.md MODEL Why?",
+        "MODEL -f notes/a.md notes/b.md -p Why?",
+        "MODEL -f notes/*.md Why?",
+        "MODEL -f notes -f notes/a.md Why?",
+    ],
+)
+def test_several_files_however_they_are_given(chat, hello, notes, form):
+    chat(*(hello if word == "MODEL" else word for word in form.split()))
+    assert attached() == ["notes/a.md", "notes/b.md"]
+    assert last_chat()[0].endswith("--- End of file ---\n\nWhy?")
+
+
+def test_a_folders_name_may_start_a_question(capfd, notes):
+    args = build_parser().parse_args(["chat", "m", "-f", "notes/a.md", "notes", "are", "good?"])
+    assert (args.file, args.words) == (["notes/a.md"], ["notes", "are", "good?"])
+    assert "-f notes attaches the folder" in capfd.readouterr().err
+
+
+def test_the_encoding_flag_also_serves_read(chat, hello):
+    for name in "ab":
+        Path(name).write_bytes(f"{name}ą".encode("iso8859-2"))
+    chat(hello, "--encoding", "iso8859-2", "-f", "a", typed="/read b\nWhy?")
+    assert [each.text for each in storage.read(recent.last()).documents] == ["aą", "bą"]
+
+
+def test_mentions(chat, hello, notes):
+    err = chat(hello, typed='Is @notes/a.md, or (@"notes/b.md") by me@notes or @bob in @notes/c.md?').err
+    assert attached() == ["notes/a.md", "notes/b.md"]
+    assert last_chat()[0].endswith("\nIs notes/a.md, or (notes/b.md) by me@notes or @bob in @notes/c.md?")
+    assert "no file @notes/c.md" in err
+    chat(hello, typed='See @notes/a.*\nAnd @notes/a.md?\n"""@notes"""')
+    assert attached() == ["notes/a.md"]
+
+
+def test_files_history_and_markdown_show_names_in_place_of_text(chat, hello, notes):
+    err = chat(
+        hello, typed="/read notes/a.md\nWhy?\n/read notes/b.md\n/files\n/history\n/save out.md\n/save out.md"
+    ).err
+    assert " tokens  notes/b.md (with your next message)" in err
+    assert "[user, with notes/a.md]\nWhy?\n\n[assistant]\n**Hello**" in err
+    assert Path("out.md").read_text().splitlines()[2::2] == [
+        *("## User", "- Attached: `` notes/a.md ``", "Why?", "## Assistant", "**Hello**")
+    ]
+    assert "is Markdown" in chat(hello, typed="/load out.md", status=1).err
+    assert "is not a saved" in chat(hello, typed="/save notes/a.md", status=1).err
+    shutil.copy(recent.last(), "old.md")
+    assert "> Why?" in chat(hello, typed="/load old.md").err
+    chat(hello, typed="/read notes\n/files clear\nHow?")
+    assert last_chat()[0] == "How?"
+
+
+def test_edit_keeps_the_files_and_a_failed_one_keeps_the_turn(chat, hello, notes, monkeypatch):
+    Path("editor.py").write_text("import sys; open(sys.argv[1], 'a').write(' so?')")
+    monkeypatch.setenv("VISUAL", f'"{sys.executable}" editor.py')
+    chat(hello, "-f", "notes", "-c", "512", typed="One\n/edit Why\n/edit")
+    assert (len(attached()), len(last_chat()), last_chat()[0].rpartition("\n")[2]) == (2, 2, "Why so?")
+    before = last_chat()
+    assert "context holds" in chat("--continue", typed="/edit " + "long " * 200, status=1).err
+    monkeypatch.setenv("VISUAL", "no-such-editor")
+    assert "set EDITOR" in chat("--continue", typed="/edit", status=1).err
+    assert last_chat() == before
+
+
+def test_copy(chat, hello, monkeypatch):
+    monkeypatch.setattr(pyperclip, "copy", (copied := []).append)
+    chat(hello, typed="One\n/copy")
+    assert copied == ["**Hello**"]
+
+
+def test_continue_goes_on_with_a_reply(chat, tmp_path):
+    chat(
+        write_script_model(tmp_path / "m.gguf", ["一", "二", "三"], CHAT_TEMPLATE), "-n", "2", typed="Count\n/continue"
+    )
+    assert last_chat() == ["Count", "一二三"]
+
+
+def test_schema(chat, hello):
+    schema = json.dumps({"enum": ["yes"]})
+    Path("s.json").write_text(schema, encoding="utf-16")
+    assert [json.loads(chat(hello, "--schema", given, "the cat").out) for given in (schema, "s.json")] == ["yes"] * 2
+
+
+def test_once_makes_a_pipe_one_turn(chat, hello, monkeypatch):
+    assert "--once" in chat(hello, typed="A\nB\n").err
+    assert "nothing to answer" in chat(hello, "--once", status=1).err
+    Path("a").write_text("A\n/clear\nB\n")
+    with Path("a").open() as source:
+        monkeypatch.setattr(sys, "stdin", source)
+        assert main(["chat", str(hello), "-t", "1", "--temp", "0", "-sys", "Summarise", "--once"]) == 0
+    assert last_chat() == ["Summarise", "A\n/clear\nB", "**Hello**"]
+
+
+def test_continue_skips_single_answers_of_which_the_last_is_kept(chat, hello):
+    chat(hello, "A")
+    chat("--continue", "-p", "B")  # there is no chat yet
+    for text in "CD":
+        chat(hello, text)
+    chat("--continue", typed="E")
+    assert asked() == ["ABE", "D"]
+    chat("--load", recent.last().parent.name, "-p", "F")
+    assert asked() == ["ABEF", "ABE"]
+
+
+def test_no_chat_is_deleted_and_each_reopens_by_its_title(chat, capfd, hello, notes):
+    chat(hello, "-f", "notes", typed="Boats?\n/clear\n" + "".join(f"Cat {n}\n/clear\n" for n in range(22)))
+    assert len(recent.chats()) == 23
+    listed = chat(hello, typed="/chats\n/chats 2\nMore\n/chats BOATS\nMore\n/chats notes/a").err
+    assert ("Cat 21\n" in listed, "Cat 1\n" in listed, listed.count("reopened")) == (True, False, 3)
+    assert (asked()[0].endswith("Boats?More"), asked()[1], len(asked())) == (True, "Cat 20More", 23)
+    assert main(["rm", recent.last().parent.name]) == 0
+    assert asked()[0] == "Cat 20More"
+
+
+def test_undo_leaves_nothing_in_a_reopened_chats_kv(chat, hello, data_folder):
+    from sfi_gguf.kv import kv_file
+
+    chat(hello, typed="One\n" + "secret " * 50)
+    chat("--continue", typed="/undo")
+    assert all(len(kv_file.peek(path).tokens) < 100 for path in data_folder.rglob("*.kv"))
+
+
+def test_the_first_releases_chats_leave_the_cache_whole(chat, hello, cache, data_folder):
+    chat(hello, "-c", "900", typed="word " * 100)
+    cache.mkdir(exist_ok=True)
+    shutil.move(data_folder / "chats-v1", cache)
+    assert len(recent.chats()) == 1
+    err = chat("--continue", "-p", "Two").err
+    shutil.rmtree(cache)
+    assert ("/900" in err, "read 5" in err, asked()) == (True, False, ["word " * 99 + "wordTwo"])
+
+
+def test_another_model_takes_over_and_is_the_next_default(chat, hello, notes, tmp_path):
+    other = write_script_model(tmp_path / "other.gguf", ["Hej"], CHAT_TEMPLATE)
+    out, err = chat(hello, "-f", "notes", "-c", "900", typed="One\n/model\n/model other.gguf\nTwo")
+    assert (out, "a b.gguf | up to 900" in err, len(attached())) == ("**Hello**\nHej\n", True, 2)
+    out, err = chat("Who is it?")
+    assert (out, f"using {other}" in err) == ("Hej\n", True)
+    other.unlink()
+    assert recent.last_model() is None
+
+
+def test_a_model_that_fails_to_load_leaves_the_old_one(hello, tmp_path):
+    from sfi_gguf import ModelError
+    from sfi_gguf.cli.repl.models import Models
+
+    models = Models(build_parser().parse_args(["chat", "-t", "1", "-c", "900", "--no-cache"]), str(hello))
+    with pytest.raises(ModelError):
+        models.switch(str(write_model(tmp_path / "m.gguf", arch="unheard-of")))
+    assert (models.current.path, models.current.n_ctx, models.current.count_tokens("a")) == (hello, 900, 1)
+    models.close()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links")
+def test_rm(capfd, cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    repo = tmp_path / "hub" / "models--u--r"
+    for quant in ("Q4_0", "Q8_0"):
+        write_model(repo / "blobs" / quant)
+        for revision in "12":
+            (repo / "snapshots" / revision).mkdir(parents=True, exist_ok=True)
+            (repo / "snapshots" / revision / f"m-{quant}.gguf").symlink_to(f"../../blobs/{quant}")
+    converted, own = write_model(cache / "converted-v1/u/c-Q8_0.gguf"), write_model(tmp_path / "own.gguf")
+    assert "could be u/r:Q4_0 or u/r:Q8_0" in failure(capfd, "rm", "u/r")
+    assert "is not here" in failure(capfd, "rm", "u/c", "u/typo")
+    assert "your own" in failure(capfd, "rm", own)
+    assert converted.exists()
+    assert main(["rm", "u/r:q4_0", "u/c"]) == 0
+    assert [model.name for model in local_models() if model.name.startswith("u/")] == ["u/r:Q8_0"]
+    assert [path.name for path in repo.rglob("*Q4_0*")] == []
