@@ -13,6 +13,7 @@ class Case:
     answer: str  # starts at a token boundary, so a leading space is part of it
     more: tuple[tuple[str, str], ...] = ()  # further (lead, answer) parts of the reply, which must be right too
     earlier: tuple[str, str] | None = None  # the (question, reply) turn that comes before `question`
+    facts: tuple[str, ...] = ()  # where a look-up's answer stands in the document
 
 
 @dataclass(frozen=True)

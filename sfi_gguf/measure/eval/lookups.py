@@ -50,9 +50,13 @@ def later_turns(needles: Sequence[Lookup]) -> list[Case]:
     return cases
 
 
+def _planted(case: Case, *facts: str) -> Lookup:
+    return Lookup(tuple(f" {fact}" for fact in facts), (replace(case, facts=facts),))
+
+
 def _filled(task: str, wording: tuple[str, str, str], value: str) -> Lookup:
     fact, question, lead = wording
-    return Lookup((" " + fact.format(value),), (Case(task, question, lead, f" {value}"),))
+    return _planted(Case(task, question, lead, f" {value}"), fact.format(value))
 
 
 def _multi_key(key: str, value: str) -> Lookup:
@@ -68,16 +72,16 @@ def _multi_value(wording: tuple[str, str, str], first: str, second: str) -> Look
     case = Case(
         "multi-value", question, f"The {key} {verb}", f" {first}", ((f" {unit} and {next_verb}", f" {second}"),)
     )
-    return Lookup((f" The {key} {one.format(first)}.", f" The {key} {other.format(second)}."), (case,))
+    return _planted(case, f"The {key} {one.format(first)}.", f"The {key} {other.format(second)}.")
 
 
 def _paraphrase(written: str, asked: str, name: str) -> Lookup:
     # Models put an odd name in quotes. The fact has none, or echo would find the name through that token.
     case = Case("paraphrase", f"What is the name of the {asked}?", f'The name of the {asked} is "', name)
-    return Lookup((f" The {written} is called {name}.",), (case,))
+    return _planted(case, f"The {written} is called {name}.")
 
 
 def _json(key: uuid.UUID, value: str) -> Lookup:
     # The lead is not spelled as the record is, or the value would simply continue the token being fed.
     case = Case("json", f'What is the value of the JSON key "{key}"?', f'The value of "{key}" is "', value)
-    return Lookup((f" {json.dumps({str(key): value})}",), (case,))
+    return _planted(case, json.dumps({str(key): value}))

@@ -57,10 +57,10 @@ class Probe:
             self._count(len(batch), n_dense=len(batch))
             yield from map(self.context.logits, range(len(batch)))
 
-    def steps(self, tokens: list[int]) -> Iterator[tuple[Logits, bool]]:
+    def steps(self, tokens: list[int], batch: int = SCORED_BATCH) -> Iterator[tuple[Logits, bool]]:
         """Feed tokens as if they had been sampled: the logits after each, and whether its step was fast."""
         while tokens:
-            kinds = self.context.step(tokens[:SCORED_BATCH])
+            kinds = self.context.step(tokens[:batch])
             tokens = tokens[len(kinds) :]
             self._count(len(kinds), n_dense=kinds.count(Kind.DENSE))
             yield from ((self.context.logits(i), kind == Kind.FAST) for i, kind in enumerate(kinds))

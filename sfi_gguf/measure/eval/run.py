@@ -24,7 +24,7 @@ from sfi_gguf.measure.eval import policies, tasks
 from sfi_gguf.measure.eval.gathering import GATHERING
 from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 from sfi_gguf.measure.eval.scorecard import Scorecard
-from sfi_gguf.measure.eval.trials import LONG_REPLY, Trials
+from sfi_gguf.measure.eval.trials import LONG_REPLY, SOURCES, Trials
 from sfi_gguf.measure.eval.turns import Turns
 from sfi_gguf.measure.loading import check_memory, open_context
 from sfi_gguf.models import check_model
@@ -49,6 +49,7 @@ class Evaluation:
     reply: int
     threads: int
     cache: Path | None  # a folder for the documents' KV
+    gpu_layers: int = 0
 
 
 def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str, float], None]) -> dict[str, Any]:
@@ -61,8 +62,10 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     n_ctx = _context_length(model, evaluation)
     most = max(policy.config.selected(n_ctx) for policy in chosen)
     roomy = SfiConfig(min_selected=most, max_selected=most, scout=1)  # any scout makes room for codes
-    config = ContextConfig(sfi=roomy, n_threads=evaluation.threads, n_outputs=SCORED_BATCH)
-    check_memory(model, config, n_ctx, [kv_type for kv_type, _ in caches])
+    config = ContextConfig(
+        sfi=roomy, n_threads=evaluation.threads, n_outputs=SCORED_BATCH, on_gpu=evaluation.gpu_layers != 0
+    )
+    check_memory(model, config, n_ctx, [kv_type for kv_type, _ in caches], n_gpu_layers=evaluation.gpu_layers)
 
     card = Scorecard()
     label, done, limit, total = "", 0, 0, 0
@@ -72,12 +75,13 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
         done = min(done + n_tokens, limit)
         progress(label, done / total)
 
-    with backend.logged(), closing(Weights(model)) as weights, ExitStack() as stack:
+    with backend.logged(), closing(Weights(model, n_gpu_layers=evaluation.gpu_layers)) as weights, ExitStack() as stack:
         probes = {}
         for name, is_sparse in caches:
             context = stack.enter_context(closing(open_context(weights, config, n_ctx, name)))
             store = _store(model, config, n_ctx, evaluation.cache, is_sparse)
             probes[name, is_sparse] = Probe(Slot(context, Shape(n_ctx, KvTypes(name, name)), None), count, store)
+        kernel = next(iter(probes.values())).context.stats.kernel
         work = _plan(Trials(weights, probes, chosen, card), prose, evaluation, len(chosen), len(caches))
         total, complete = sum(item.tokens for item in work), False
         try:
@@ -92,6 +96,7 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     return {
         "format_version": FORMAT_VERSION,
         "model": model.name,
+        **({"kernel": kernel} if evaluation.gpu_layers else {}),
         "depth": evaluation.depth,
         "seed": evaluation.seed,
         "complete": complete,
@@ -158,6 +163,11 @@ def _plan(trials: Trials, prose: str, evaluation: Evaluation, n_policies: int, n
                 cost = to_read + (n_policies + 1) * count(text)
                 work.append(_Work(cases[0].task, cost, partial(ask, document, cases)))
                 to_read = 0
+            for case in document.cases if SOURCES in wanted else ():
+                if case.facts and not case.earlier:
+                    cost = to_read + n_policies * count(case.question + case.lead + case.answer)
+                    work.append(_Work(SOURCES, cost, partial(trials.trace, document, case)))
+                    to_read = 0
         if LONG_REPLY in wanted:
             cost = (n_policies + 1) * evaluation.reply
             work.append(_Work(LONG_REPLY, cost, partial(trials.write_long_reply, evaluation.reply, seed)))

@@ -20,7 +20,7 @@ Groups = list[Sequence[Any]]
 
 
 def _estimate(measure: str, groups: Groups) -> Estimate:
-    if measure in ("exact match", "where dense is right", "replies that loop"):
+    if measure in ("exact match", "where dense is right", "replies that loop", "first source", "any source"):
         return proportion([hit for group in groups for hit in group])
     return bootstrap(groups, partial(np.percentile, q=99) if measure == "p99 KL" else np.mean)
 

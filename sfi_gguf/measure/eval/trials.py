@@ -1,4 +1,4 @@
-"""The three kinds of trial: continuing a text, answering a question, and writing a long reply."""
+"""The kinds of trial: continuing a text, answering a question, naming its source, and writing a long reply."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from sfi_gguf.chat import document as attached
 from sfi_gguf.chat.output.writer import plain_writer
+from sfi_gguf.chat.sources import Trail
 from sfi_gguf.engine.context import Logits
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.kv.prefix import common_length
@@ -19,12 +21,13 @@ from sfi_gguf.measure.eval.scorecard import Scorecard
 from sfi_gguf.measure.eval.tasks import Case, Document
 from sfi_gguf.measure.eval.turns import Turns
 
-LONG_REPLY = "long-reply"
+LONG_REPLY, SOURCES = "long-reply", "sources"
 COPYING = ("quote", "rename")  # also scored token by token
 
 _LONG_PROMPT = "Write a very long story, with many chapters, about a cartographer who maps an unknown coast."
 _SCORED_EVERY = 4  # of a long reply's tokens, since their logits are kept until dense attention has read them
 _LOOP_WINDOW = 100
+_WITH_PEAKS = 16  # of a batch's steps
 
 
 def _compare(reference: list[Any], steps: Iterator[tuple[Logits, bool]]) -> tuple[list[float], list[bool], list[bool]]:
@@ -83,6 +86,28 @@ class Trials:
                     )
                 self._card.add(case.task, "on fast steps", policy.name, fast)
 
+    def trace(self, document: Document, case: Case) -> None:
+        """For a look-up that a policy answers rightly: whether a source holds the whole of a fact that it asks for."""
+        prompt = self._turns.first(f"{document.text}\n\n{case.question}")
+        reply, scored = self._reply(case)
+        for policy in self._policies:
+            probe = self._probes[policy.cache]
+            probe.begin(prompt, policy.config)
+            trail = Trail(prompt, self._weights, [attached.Document("", document.text)])
+            probe.context.watch(trail.rows)
+            before, right = probe.context.stats, True
+            for i, (logits, _) in enumerate(probe.steps(reply[:-1], _WITH_PEAKS), 1):
+                right &= i not in scored or bool(logits.argmax() == reply[i])
+                trail.add(peaks := probe.context.peaks(len(prompt) + i - 1), reply[i])
+            probe.context.watch(range(0))
+            if not len(peaks):  # on a GPU
+                continue
+            hits = [any(fact in source.text for fact in case.facts) for source in trail.sources()]
+            self._card.add(SOURCES, "exact match", policy.name, [right])
+            self._card.add(SOURCES, "first source", policy.name, [any(hits[:1])] * right)
+            self._card.add(SOURCES, "any source", policy.name, [any(hits)] * right)
+            self._card.add_cost(SOURCES, policy.name, probe.context.stats - before)
+
     def n_right(self, task: str) -> int:
         """The cases that dense attention has answered exactly so far."""
         return self._card.total(task, "exact match", DENSE.name)
@@ -135,6 +160,17 @@ class Trials:
         prompt = self._turns.first(f"{document.text}\n\n{question}")
         turn = (self.tokenize(case.earlier[1]), self._turns.next(case.question)) if case.earlier else None
 
+        reply, scored = self._reply(case)
+        right, fast, rows = [], [], []
+        for i, (logits, is_fast) in enumerate(self._feed(policy, prompt, reply[:-1], case.task, turn), 1):
+            if i in scored:
+                right.append(bool(logits.argmax() == reply[i]))
+                fast.append(is_fast)
+                rows.append(compact(logits))
+        return right, fast, rows
+
+    def _reply(self, case: Case) -> tuple[list[int], set[int]]:
+        """Its tokens, and the indexes of those that are the answer."""
         parts = [(case.lead, case.answer), *case.more]
         reply = self.tokenize("".join(lead + answer for lead, answer in parts))
         text = ""
@@ -143,14 +179,7 @@ class Trials:
             first = common_length(reply, self.tokenize(text + lead))
             text += lead + answer
             scored.update(range(first, common_length(reply, self.tokenize(text))))
-
-        right, fast, rows = [], [], []
-        for i, (logits, is_fast) in enumerate(self._feed(policy, prompt, reply[:-1], case.task, turn), 1):
-            if i in scored:
-                right.append(bool(logits.argmax() == reply[i]))
-                fast.append(is_fast)
-                rows.append(compact(logits))
-        return right, fast, rows
+        return reply, scored
 
     def _feed(
         self,
