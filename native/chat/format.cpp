@@ -2,12 +2,15 @@
 #include "format.h"
 
 #include "answer.h"
+#include "choice.h"
+#include "effort.h"
 #include "generic.h"
 #include "sfi-chat.h"
 
 #include "json-schema-to-grammar.h"
 
-#include <algorithm>
+#include <cstring>
+#include <utility>
 
 using sfi::json;
 
@@ -35,9 +38,8 @@ common_chat_templates_inputs read_inputs(const json & request) {
     common_chat_templates_inputs inputs;
     inputs.messages            = common_chat_msgs_parse_oaicompat(request.at("messages"));
     inputs.tools               = common_chat_tools_parse_oaicompat(request.value("tools", json()));
-    inputs.tool_choice         = common_chat_tool_choice_parse_oaicompat(request.at("tool_choice"));
+    inputs.tool_choice         = COMMON_CHAT_TOOL_CHOICE_NONE;
     inputs.parallel_tool_calls = request.at("parallel").get<bool>();
-    inputs.json_schema         = request.contains("schema") ? request.at("schema").dump() : "";
     inputs.reasoning_format    = COMMON_REASONING_FORMAT_DEEPSEEK;
     inputs.enable_thinking     = request.at("thinking").get<bool>();
     if (request.at("continues").get<bool>()) {
@@ -49,48 +51,87 @@ common_chat_templates_inputs read_inputs(const json & request) {
     return inputs;
 }
 
-common_chat_params apply(const common_chat_templates * templates, const json & request) {
-    common_chat_templates_inputs inputs  = read_inputs(request);
-    const bool                   generic = request.at("generic_tools").get<bool>();
-
-    // The prompt lists every tool, so that naming one does not change its start.
-    std::vector<common_chat_tool> allowed = inputs.tools;
-    if (request.contains("only")) {
-        const std::string only  = request.at("only");
-        const auto        other = [&](const common_chat_tool & tool) { return tool.name != only; };
-        allowed.erase(std::remove_if(allowed.begin(), allowed.end(), other), allowed.end());
+// The format of a reply that may or must call `inputs.tools`. `plain` is that of a reply without them.
+common_chat_params with_calls(const common_chat_templates * templates, common_chat_templates_inputs inputs,
+                              const common_chat_params & plain, bool generic) {
+    if (!generic) {
+        return common_chat_templates_apply(templates, inputs);
     }
+    common_chat_params params = plain;
+    sfi::expect_calls(params, inputs);
+    return params;
+}
+
+// The prompt shows the tools as the caller wrote them, whichever may be called, so that a choice does not change its
+// start. Grammars come from `callable` and `schema`, which are in the form that upstream reads rightly.
+sfi_format apply(const sfi_template & chat, const json & request, common_chat_prompt & prompt) {
+    const common_chat_templates * templates = chat.templates.get();
+    common_chat_templates_inputs  inputs    = read_inputs(request);
+    const bool                    generic   = request.at("generic_tools").get<bool>();
+    const bool                    has_json  = request.contains("schema");
+    const auto                    choice    = common_chat_tool_choice_parse_oaicompat(request.at("tool_choice"));
+
     if (generic) {
         inputs.tools.clear();
     }
     common_chat_params params = common_chat_templates_apply(templates, inputs);
+    prompt                    = std::exchange(params.prompt, {});
 
-    if (inputs.tools.size() != allowed.size() && inputs.tool_choice != COMMON_CHAT_TOOL_CHOICE_NONE) {
-        inputs.tools = allowed;
-        if (generic) {
-            sfi::expect_calls(params, inputs);
-        } else {
-            common_chat_prompt prompt = std::move(params.prompt);
-            params                    = common_chat_templates_apply(templates, inputs);
-            params.prompt             = std::move(prompt);
+    std::shared_ptr<common_chat_params> calls;
+    if (auto callable = common_chat_tools_parse_oaicompat(request.at("callable")); !callable.empty()) {
+        auto calling        = inputs;
+        calling.tools       = std::move(callable);
+        calling.tool_choice = choice == COMMON_CHAT_TOOL_CHOICE_NONE ? COMMON_CHAT_TOOL_CHOICE_AUTO
+                              : has_json                             ? COMMON_CHAT_TOOL_CHOICE_REQUIRED
+                                                                     : choice;
+        // The template runs again, and might fail on `callable`.
+        calling.chat_template_kwargs["tools"] = request.at("tools").dump();
+
+        calls         = std::make_shared<common_chat_params>(with_calls(templates, calling, params, generic));
+        calls->prompt = {};
+        if (calling.tool_choice == COMMON_CHAT_TOOL_CHOICE_REQUIRED &&
+            (has_json || !request.at("continues").get<bool>())) {
+            sfi::forbid_text(*calls);
         }
     }
-    if (!inputs.json_schema.empty() && params.grammar.empty()) { // a few of upstream's formats ignore a schema
-        sfi::expect_json(params, request.at("schema"));
+
+    if (has_json && choice != COMMON_CHAT_TOOL_CHOICE_REQUIRED) {
+        inputs.json_schema = request.at("schema").dump();
+        params             = common_chat_templates_apply(templates, inputs);
+        params.prompt      = {};
+        if (params.grammar.empty()) { // a few of upstream's formats ignore a schema
+            sfi::expect_json(params, request.at("schema"));
+        }
+        if (calls && choice == COMMON_CHAT_TOOL_CHOICE_AUTO && !calls->grammar.empty()) {
+            sfi::allow_either(params, *calls);
+        } else {
+            calls.reset();
+        }
+    } else if (calls && choice == COMMON_CHAT_TOOL_CHOICE_NONE) {
+        sfi::forbid_calls(params, *std::exchange(calls, nullptr));
+    } else if (calls) {
+        params = std::move(*std::exchange(calls, nullptr));
     }
     string_replace_all(params.grammar, shield, "");
     string_replace_all(params.generation_prompt, shield, "");
-    return params;
+    return {chat.model, std::make_shared<common_chat_params>(std::move(params)), std::move(calls)};
 }
 
 } // namespace
 
 const char * sfi_template_open(const llama_model * model, const char * request, sfi_template ** out) {
     return sfi::answer([&] {
-        auto       templates = common_chat_templates_init(model, json::parse(request).at("source"));
-        const auto vocab     = llama_model_get_vocab(model);
-        const json caps      = common_chat_templates_get_caps(templates.get());
-        const auto source    = [&](const char * name) { return common_chat_templates_source(templates.get(), name); };
+        const sfi::Effort         effort(0);
+        common_chat_templates_ptr templates;
+        try {
+            templates = common_chat_templates_init(model, json::parse(request).at("source"));
+        } catch (const std::exception &) {
+            effort.check(); // upstream loses the cause
+            throw;
+        }
+        const auto vocab  = llama_model_get_vocab(model);
+        const json caps   = common_chat_templates_get_caps(templates.get());
+        const auto source = [&](const char * name) { return common_chat_templates_source(templates.get(), name); };
 
         json result = {
             {"source", source("") + source("tool_use")},
@@ -106,21 +147,22 @@ const char * sfi_template_open(const llama_model * model, const char * request, 
 
 const char * sfi_format_chat(const sfi_template * chat, const char * request, sfi_format ** out) {
     return sfi::answer([&] {
-        auto params = std::make_shared<common_chat_params>(apply(chat->templates.get(), json::parse(request)));
+        const sfi::Effort  effort(std::strlen(request));
+        common_chat_prompt prompt;
+        sfi_format         format = apply(*chat, json::parse(request), prompt);
 
         json parts = json::array();
-        for (const auto & part : params->prompt.parts) {
+        for (const auto & part : prompt.parts) {
             parts.push_back({{"text", part.text}, {"input", part.is_input}});
         }
-        params->prompt = {};
-
         json result = {
             {"parts", std::move(parts)},
-            {"stops", params->additional_stops},
-            {"markers", params->preserved_tokens},
-            {"reasoning_end", params->thinking_end_tags},
+            {"stops", format.params->additional_stops},
+            {"markers", format.params->preserved_tokens},
+            {"reasoning_end", format.params->thinking_end_tags},
+            {"call_starts", sfi::call_starts(*format.params)},
         };
-        *out = new sfi_format{chat->model, std::move(params)};
+        *out = new sfi_format(std::move(format));
         return result;
     });
 }
@@ -131,7 +173,7 @@ const char * sfi_format_raw(const llama_model * model, const char * request, sfi
         if (const json given = json::parse(request); given.contains("schema")) {
             params->grammar = json_schema_to_grammar(given.at("schema"));
         }
-        *out = new sfi_format{model, std::move(params)};
+        *out = new sfi_format{model, std::move(params), nullptr};
         return json::object();
     });
 }

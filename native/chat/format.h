@@ -8,4 +8,5 @@
 struct sfi_format {
     const llama_model *                       model;
     std::shared_ptr<const common_chat_params> params;
+    std::shared_ptr<const common_chat_params> calls; // if set, the parser of a reply that has calls and no text
 };

@@ -27,9 +27,7 @@ common_peg_parse_flags flags(const std::string & mode) {
            (mode == "ended" ? COMMON_PEG_PARSE_FLAG_LENIENT : COMMON_PEG_PARSE_FLAG_NONE);
 }
 
-json parse(const sfi_writer & writer, size_t length, const std::string & mode) {
-    const common_chat_params & format = *writer.format.params;
-
+json parse(const sfi_writer & writer, const common_chat_params & format, size_t length, const std::string & mode) {
     common_chat_input        input = writer.input.substr(0, writer.n_start + length);
     common_peg_parse_context ctx(std::move(input.text), std::move(input.tokens), flags(mode));
     const auto               result = format.parser.parse(ctx);
@@ -68,6 +66,15 @@ const char * sfi_writer_parse(sfi_writer * writer, const char * request) {
         for (const auto & piece : given.at("add")) {
             writer->input.append(piece.at("text"), piece.at("token").get<llama_token>());
         }
-        return parse(*writer, given.at("length").get<size_t>(), given.at("mode"));
+        const auto        length = given.at("length").get<size_t>();
+        const std::string mode   = given.at("mode");
+        if (writer->format.calls) {
+            json calls = parse(*writer, *writer->format.calls, length, mode);
+            if (calls.at("ok").get<bool>() && string_strip(calls.at("text")).empty()) {
+                calls["text"] = "";
+                return calls;
+            }
+        }
+        return parse(*writer, *writer->format.params, length, mode);
     });
 }

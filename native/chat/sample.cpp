@@ -20,6 +20,42 @@ struct WorkLimit {
     ~WorkLimit() { llama_grammar_limit_work(INT64_MAX); }
 };
 
+// Tokens whose pieces are exactly `text`. SentencePiece would add a space at the start, and after each special token.
+llama_tokens spell(const llama_vocab * vocab, const std::string & text) {
+    const llama_tokens usual = common_tokenize(vocab, text, false, true);
+    llama_tokens       tokens;
+    size_t             at   = 0;
+    const auto         take = [&](llama_token token) {
+        const std::string piece = common_token_to_piece(vocab, token);
+        const bool        fits  = text.compare(at, piece.size(), piece) == 0;
+        if (fits) {
+            tokens.push_back(token);
+            at += piece.size();
+        }
+        return fits;
+    };
+    for (const llama_token token : usual) {
+        if (take(token)) {
+            continue;
+        }
+        // A line break takes the space, and is left out with it.
+        const llama_tokens lead  = common_tokenize(vocab, "\n", false);
+        const llama_tokens again = common_tokenize(vocab, "\n" + common_token_to_piece(vocab, token).substr(1), false);
+        if (again.size() < lead.size() || !std::all_of(again.begin() + lead.size(), again.end(), take)) {
+            return usual;
+        }
+    }
+    return at == text.size() ? tokens : usual;
+}
+
+common_chat_input spelled(const llama_vocab * vocab, const std::string & text) {
+    common_chat_input input;
+    for (const llama_token token : spell(vocab, text)) {
+        input.append(common_token_to_piece(vocab, token), token);
+    }
+    return input.text == text ? input : common_chat_input(text);
+}
+
 common_params_sampling read_settings(const llama_model * model, const json & request) {
     common_params_sampling params;
     common_init_sampler_from_model(model, params);
@@ -58,18 +94,13 @@ void set_budget(common_params_sampling & params, const llama_vocab * vocab, cons
     if (format.thinking_end_tags.empty()) {
         return;
     }
-    const auto tokenize = [&](const std::string & text) {
-        llama_tokens tokens = common_chat_input_tokenize(vocab, text).tokens; // without SentencePiece's first space
-        tokens.erase(std::remove(tokens.begin(), tokens.end(), LLAMA_TOKEN_NULL), tokens.end());
-        return tokens.empty() ? common_tokenize(vocab, text, false, true) : tokens;
-    };
-    const llama_tokens prompt = tokenize(format.generation_prompt);
+    const llama_tokens prompt = spell(vocab, format.generation_prompt);
     // Without a start tag, a reply begins with its reasoning.
-    const llama_tokens start = format.thinking_start_tag.empty() ? prompt : tokenize(format.thinking_start_tag);
+    const llama_tokens start = format.thinking_start_tag.empty() ? prompt : spell(vocab, format.thinking_start_tag);
 
     params.reasoning_budget_start = start;
     for (const auto & tag : format.thinking_end_tags) {
-        params.reasoning_budget_end.push_back(tokenize(tag));
+        params.reasoning_budget_end.push_back(spell(vocab, tag));
     }
     params.reasoning_budget_forced = params.reasoning_budget_end.front();
 
@@ -91,20 +122,28 @@ const char * sfi_writer_open(const sfi_format * format, const char * request, sf
         const auto &        start = format->params->generation_prompt;
 
         common_params_sampling params = read_settings(format->model, given);
+        llama_tokens           prefill;
         if (const std::string own = given.value("grammar", std::string()); !own.empty()) {
             params.grammar = {COMMON_GRAMMAR_TYPE_USER, own};
         } else {
-            params.generation_prompt = start;
             set_grammar(params, vocab, *format->params);
             set_budget(params, vocab, *format->params, given.value("reasoning_budget", int64_t(-1)));
+            if (params.grammar.empty() || params.grammar_lazy) {
+                params.generation_prompt = start;
+            } else { // the grammar starts with it, and upstream would feed it other text
+                prefill = spell(vocab, start);
+            }
         }
 
         const auto         work = given.at("work").get<int64_t>();
         const WorkLimit    limit(work);
         common_sampler_ptr sampler(common_sampler_init(format->model, params));
+        for (const llama_token token : prefill) {
+            common_sampler_accept(sampler.get(), token, true);
+        }
+        llama_sampler_reset(common_sampler_get(sampler.get())); // penalties are for the reply alone
 
-        *out =
-            new sfi_writer{*format, work, std::move(sampler), common_chat_input_tokenize(vocab, start), start.size()};
+        *out = new sfi_writer{*format, work, std::move(sampler), spelled(vocab, start), start.size()};
         return json::object();
     });
 }

@@ -18,8 +18,9 @@ struct sfi_writer;   // one reply's sampler and text
 SFI_API const char * sfi_template_open(const struct llama_model * model, const char * request,
                                        struct sfi_template ** out);
 
-// {messages, tools?, tool_choice, only?, parallel, generic_tools, schema?, thinking, continues, kwargs}
-//     -> {parts: [{text, input}], stops, markers, reasoning_end}
+// {messages, tools, callable, tool_choice, parallel, generic_tools, schema?, thinking, continues, kwargs}
+//     -> {parts: [{text, input}], stops, markers, reasoning_end, call_starts}
+// `tools` are shown, and `callable` go into the grammar. `call_starts` are what a call would begin with.
 SFI_API const char * sfi_format_chat(const struct sfi_template * chat, const char * request, struct sfi_format ** out);
 
 // {schema?} -> {}

@@ -10,6 +10,7 @@ from sfi_gguf.chat.output import writer
 from sfi_gguf.errors import InputError
 
 NAME = {"type": "string"}
+LETTERS = {"properties": dict.fromkeys("abcd", NAME), "required": ["c"]}
 
 
 def wrapped(times, wrap, inner=NAME):
@@ -44,6 +45,15 @@ def nothing_is_printed(capfd):
         ({"type": "string", "minLength": 2, "maxLength": 2**32}, '"abc"', '""'),
         (pattern(r"^\d{2}\/[\w.]+$"), '"12/a_b.c"', '"ab"'),
         (pattern("^(a*)*((b{1000}){1000})?$"), '"aa"', '"c"'),
+        (pattern(r"^[\w-.]+$"), '"my_notes-2.txt"', '"a b"'),
+        (pattern("^.+$"), r'"a \"b\" \\"', '"a"b'),
+        (pattern("^[^,]+$"), r'"é\n"', '"a\n'),
+        (pattern("^https?://|x$"), '"http://a"', '"ftp://a"'),
+        (pattern("^[a-z]+$") | {"maxLength": 2}, '"ab"', '"abc"'),
+        ({"type": "array", "items": {"type": "integer"}, "maxItems": 2_000}, "[1, 2]", '["a"]'),
+        ({"type": "integer", "minimum": 105}, "150", "15 "),
+        (LETTERS, '{"d": "", "c": "", "a": "", "b": ""}', '{"b": "", "b"'),
+        ({"properties": dict.fromkeys("abcdefghij", NAME)}, '{"j": "", "a": ""}', '{"k"'),
         ({"type": "array", "items": {"$ref": "#"}}, "[[], [[]]]", "[1]"),
         (chained(3, lambda ref: {"properties": {"a": ref, "b": ref}}), '{"a": {"b": {}}}', '{"c": 1}'),
     ],
@@ -62,6 +72,32 @@ def test_a_schema_leaves_room_for_reasoning_and_drops_a_fence(scripted):
     assert joined(pieces) == ("hm", '{"city": "Bern"}', [])
 
 
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        (QWEN3, '<tool_call>\n{"name": "f", "arguments": {"d": "", "c": "", "a": ""}}\n</tool_call>'),
+        ("google-gemma-4-31B-it", '<|tool_call>call:f{d:<|"|><|"|>,c:<|"|><|"|>,a:<|"|><|"|>}<tool_call|>'),
+    ],
+)
+def test_optional_arguments_come_in_any_order(scripted, name, call):
+    pieces = scripted(name).play(call, tools=[{"name": "f", "parameters": LETTERS}], reasoning=False)
+    assert joined(pieces)[2] == [("f", dict.fromkeys("dca", ""))]
+
+
+def test_two_tools_may_give_one_name_to_different_definitions(scripted):
+    def tool(name):
+        return {
+            "name": name,
+            "parameters": {
+                "$ref": "#/$defs/a",
+                "$defs": {"a": {"properties": {"v": {"$ref": "#/$defs/b"}}}, "b": {"const": name}},
+            },
+        }
+
+    call = '<tool_call>\n{"name": "g", "arguments": {"v": "g"}}\n</tool_call>'
+    assert joined(scripted(QWEN3).play(call, tools=[tool("f"), tool("g")]))[2] == [("g", {"v": "g"})]
+
+
 def test_a_pattern_that_is_not_enforced_is_told_once(scripted, caplog):
     for _ in range(2):
         scripted(CHAT_TEMPLATE).render(json_schema=pattern("^(?=secret)$"))
@@ -71,25 +107,23 @@ def test_a_pattern_that_is_not_enforced_is_told_once(scripted, caplog):
 
 REFUSED = {
     "deep": (wrapped(5_000, lambda inner: {"items": inner}), "nested more than 64"),
-    "long chain": (chained(1_000, lambda ref: {"items": ref}), "nested more than 100"),
+    "long chain": (chained(1_000, lambda ref: {"properties": {"a": ref}}), "nested more than 100"),
     "remote": ({"$ref": "https://schemas.invalid/a.json"}, "nothing is fetched"),
     "file": ({"$ref": "a.json#/b"}, "nothing is fetched"),
     "missing": ({"$ref": "#/$defs/a"}, "names nothing"),
     "itself": ({"$ref": "#"}, "back to itself"),
     "cycle": ({"$ref": "#/a", "a": {"anyOf": [NAME, {"$ref": "#/b"}]}, "b": {"$ref": "#/a"}}, "back to itself"),
     "doubling anyOf": (chained(40, lambda ref: {"anyOf": [ref, ref]}), "too large"),
-    "doubling allOf": (chained(25, lambda ref: {"properties": {key: {"allOf": [ref]} for key in "ab"}}), "too large"),
-    "doubling types": (wrapped(50, lambda inner: {"type": ["array", "array"], "items": inner}), "too large"),
-    "many optional": ({"properties": dict.fromkeys(map(str, range(1_000)), NAME)}, "too large"),
+    "doubling allOf": (chained(40, lambda ref: {"allOf": [ref, ref]}), "too large"),
+    "multiplied choices": ({"allOf": [{"anyOf": [{"minLength": 1}, {"maxLength": 9}]}] * 40}, "too large"),
     "many counts": ({"prefixItems": [{"maxLength": 2_000}] * 1_000}, "too large"),
     "long enum": ({"enum": list(range(100_000))}, "too large"),
-    "long pattern": (pattern("^" + "(" * 100_000 + "$"), "too large"),
+    "long pattern": (pattern("^" + "(" * 200_000 + "$"), "too large"),
     "long minimum": ({"type": "array", "minItems": 10**9}, "minItems is beyond 2,000"),
     "high minimum": ({"type": "integer", "minimum": 1e300}, "minimum is beyond"),
     "empty range": ({"type": "integer", "minimum": 3, "maximum": 2}, "minimum is above maximum"),
-    "huge count": (pattern("^a{999999999}$"), "no grammar can be built"),
-    "unbalanced": (pattern("^(a$"), "unbalanced"),
-    "NUL": (pattern("^a\0$"), "no grammar can be built"),
+    "huge count": (pattern("^a{999999999}$"), "beyond 2,000"),
+    "unbalanced": (pattern("^(a"), "unbalanced"),
     "bad type": ({"type": "text"}, "unrecognized type text"),
     "not a schema": ({"items": 3}, "must be an object"),
 }
@@ -98,7 +132,7 @@ REFUSED = {
 @pytest.mark.parametrize("case", REFUSED)
 def test_a_bad_schema_is_refused(scripted, case):
     chat, (schema, named) = scripted(QWEN3), REFUSED[case]
-    tool = {"name": "f", "parameters": schema if "$ref" in schema else {"properties": {"a": schema}}}
+    tool = {"name": "f", "parameters": schema if "$ref" in schema else {"properties": {"a": schema}, "required": ["a"]}}
     for prompt in (
         lambda: chat.render(json_schema=schema),
         lambda: chat.template.raw("a", {"json_schema": schema}),

@@ -102,11 +102,11 @@ def test_there_is_one_bos(scripted, start):
 
 def test_the_jinja_that_models_use_renders(scripted):
     chat = scripted(
-        "{{ strftime_now('%Y %H:%M:%S') }} {% for m in messages %}{% if loop.index0 == 1 %}{% continue %}{% endif %}"
-        "{% if loop.index0 == 3 %}{% break %}{% endif %}{% generation %}{{ m.content | tojson }}{% endgeneration %}"
+        "{{ strftime_now('%Y %H:%M:%S') }} {% for m in messages %}{% if m.content == 'b' %}{% continue %}{% endif %}"
+        "{% if m.content == 'd' %}{% break %}{% endif %}{% generation %}{{ m.content | tojson }}{% endgeneration %}"
         "{% endfor %}{{ mood }}{% if mood == 'cross' %}{{ raise_exception('Not today') }}{% endif %}"
     )
-    messages = [{"role": "user", "content": text} for text in ["é", '"b"', "c", "d"]]
+    messages = [{"role": "user", "content": text} for text in ["é", "b", "c", "d"]]
     # Without a time of day, a later turn starts as this one did.
     assert chat.shown(messages, template_kwargs={"mood": "!"}) == f'<s>{time.strftime("%Y")} 00:00:00 "é""c"!'
     with pytest.raises(InputError, match=r"refuses these messages \(Not today\).*--chat-template"):
@@ -123,9 +123,36 @@ def test_reasoning_left_in_an_earlier_answer_is_reasoning(scripted):
 
 
 def test_choosing_a_tool_keeps_the_prompt(scripted):
-    for chat in (scripted(QWEN3), scripted(CHAT_TEMPLATE)):
-        choices = ("auto", "none", "required", "get_time")
+    for chat, more in ((scripted(QWEN3), ["none"]), (scripted(CHAT_TEMPLATE), [])):
+        choices = ("auto", "required", "get_time", *more)
         assert len({chat.shown(tools=[WEATHER, CLOCK], tool_choice=choice) for choice in choices}) == 1
+    assert chat.shown(tools=[WEATHER], tool_choice="none") == chat.shown()  # no one token starts its calls
+
+
+@pytest.mark.parametrize(
+    "waste",
+    [
+        "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}",
+        "{{ 'a' * 10000000000 }}",
+        "{{ '' * 1000000000000 }}",
+        "{{ range(10000000000) | length }}",
+        "{% set n = namespace(s='a') %}{% for i in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{% set n = namespace(a=[1]) %}{% for i in range(60) %}{% set n.a = [n.a, n.a] %}{% endfor %}{{ n.a|tojson }}",
+        "{% set s = 'a' * 100000 %}{{ s | replace('', s) }}",
+        "{{ 'a' | indent(10000000000) }}",
+    ],
+    ids=range(8),
+)
+def test_a_wasteful_template_is_stopped(scripted, caplog, waste):
+    assert scripted(waste + CHAT_TEMPLATE).shown() == scripted(CHAT_TEMPLATE).shown()
+    assert re.search("too much time or memory.*using ChatML", caplog.text)
+
+
+def test_a_template_that_is_wasteful_only_later_is_stopped_then(scripted):
+    chat = scripted("{% if mood %}{{ 'a' * 10000000000 }}{% endif %}" + CHAT_TEMPLATE)
+    with pytest.raises(InputError, match="too much time or memory"):
+        chat.render(template_kwargs={"mood": 1})
+    assert chat.render().tokens
 
 
 @pytest.mark.parametrize(
@@ -176,7 +203,6 @@ def test_a_template_without_tools_is_given_them_as_text(tmp_path, caplog):
         ({"messages": []}, "no messages"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tools": [WEATHER], "tool_choice": "get_time"}, "not 'get_time'"),
-        ({"tools": [WEATHER], "json_schema": {}}, "no room for a tool call"),
         ({"template_kwargs": {"messages": []}}, "cannot set 'messages'"),
         ({"template_kwargs": {"enable_thinking": "no"}}, "True or False"),
         ({"template_kwargs": {"a": object()}}, "not a JSON value"),

@@ -215,8 +215,26 @@ def test_tool_choice_is_enforced(scripted, name):
     assert joined(chat.play(both, tools=TOOLS, parallel_tool_calls=False))[2] == [CALL]
     assert joined(chat.play(HERMES_TIME + HERMES, tools=TOOLS, tool_choice="get_time"))[2] == [TIME]
     assert [name for name, _ in joined(chat.play(both, tools=TOOLS, tool_choice="get_time"))[2]] == ["get_time"]
-    assert joined(chat.play(both, tools=TOOLS, tool_choice="none"))[1:] == (both, [])
+    _, text, calls = joined(chat.play("So. " + both, tools=TOOLS, tool_choice="none"))
+    assert (text[:4], "<tool_call>" in text, calls) == ("So. ", False, [])
+    assert joined(chat.play("For example, " * 99, tools=[CLOCK], tool_choice="required"))[1:] == ("", [TIME])
     assert joined(chat.play(HERMES.replace("city", "town"), tools=TOOLS))[2][0][1].keys() == {"city"}
+
+
+@pytest.mark.parametrize(("name", "reply", "parts"), REPLIES, ids=IDS)
+def test_tools_and_a_schema_give_a_call_or_else_the_schema(scripted, name, reply, parts):
+    chat, asked = scripted(name), {"tools": TOOLS, "json_schema": {"type": "object", "required": ["name"]}}
+    if parts and parts[2] and not parts[1]:
+        assert joined(chat.play(reply, **asked)) == parts
+    lead = "<|channel|>final<|message|>" if name == GPT_OSS else "```json" if "Ministral" in name else ""
+    assert joined(chat.play(lead + '{"name": "Al"}', reasoning=False, **asked))[1:] == ('{"name": "Al"}', [])
+
+
+@pytest.mark.parametrize("name", [QWEN3, LLAMA, "microsoft-Phi-3.5-mini-instruct", None])
+def test_a_vocabulary_that_adds_a_space_takes_a_grammar(scripted, name):
+    chat = scripted(name, add_space=True)
+    assert json.loads(joined(chat.play("", json_schema={"const": [1]}, reasoning=False))[1]) == [1]
+    assert joined(chat.play("", tools=[CLOCK], tool_choice="get_time", reasoning=False))[2] == [TIME]
 
 
 def test_a_call_is_held_to_its_schema_after_a_long_text(scripted):

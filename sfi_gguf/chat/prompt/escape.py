@@ -46,6 +46,10 @@ class Escaper:
             return {self.cover(key): self.cover(item) for key, item in value.items()}
         return value
 
+    def is_one_token(self, text: str) -> bool:
+        tokens = self._weights.tokenize(text, special=True)
+        return len(tokens) == 1 and self._weights.is_special(tokens[0])
+
     def mark(self, text: str) -> str:
         return self._starts.sub(rf"\g<0>{MARK}", text)
 

@@ -26,6 +26,7 @@ _TOOLS = """You can call these tools:
 To call one, write:
 <tool_call>{{"name": NAME, "arguments": ARGUMENTS}}</tool_call>
 Its result will come between <tool_response> and </tool_response>."""
+_SCHEMA = "Use tools to find out what you need. Then give your final answer as JSON that follows this schema:\n{}"
 
 
 def with_reasoning_apart(message: Message) -> Message:
@@ -53,10 +54,19 @@ def without_tools(messages: list[Message], tools: list[dict[str, Any]]) -> list[
         written.append((rest | {"content": message["content"] + calls}, False))
     result = _joined(written)
     if tools:
-        listing = _TOOLS.format("\n".join(_json(tool["function"]) for tool in tools))
-        own = [result.pop(0)["content"]] if result[0]["role"] in SYSTEM_ROLES else []
-        result.insert(0, {"role": "system", "content": "\n\n".join([*own, listing])})
+        return _instructed(result, _TOOLS.format("\n".join(_json(tool["function"]) for tool in tools)))
     return result
+
+
+def with_schema(messages: list[Message], schema: dict[str, Any]) -> list[Message]:
+    """A model that may either call a tool or write JSON has to be told of the second, or it calls for ever."""
+    return _instructed(messages, _SCHEMA.format(_json(schema)))
+
+
+def _instructed(messages: list[Message], text: str) -> list[Message]:
+    if messages[0]["role"] in SYSTEM_ROLES:
+        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
 
 
 def _joined(messages: list[tuple[Message, bool]]) -> list[Message]:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from numbers import Integral
-from typing import Any
 
 from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.chat import native
@@ -16,19 +14,17 @@ from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.messages import plain
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.output.writer import ReplyFormat, Writer
-from sfi_gguf.chat.prompt import fallbacks
+from sfi_gguf.chat.prompt import fallbacks, history
 from sfi_gguf.chat.prompt.escape import MARK, Escaper
-from sfi_gguf.chat.prompt.request import chat_request, check_grammar
-from sfi_gguf.chat.prompt.schemas import checked_schema
+from sfi_gguf.chat.prompt.fitting import WAY_OUT, Fitting
+from sfi_gguf.chat.prompt.request import chat_request, plain_request, schema_of
+from sfi_gguf.chat.prompt.schemas import Schemas
 from sfi_gguf.chat.values import BoundedCopy
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
 
 _log = logging.getLogger("sfi_gguf")
-_QUESTION = {"role": "user", "content": "Is this message shown?"}
-_ANSWER = {"role": "assistant", "content": "Is this answer shown?", "reasoning_content": "Hm."}
 _ENOUGH = 40  # characters by which to find a message in a prompt
-_WAY_OUT = "--chat-template-file (chat_template=) gives another"
 
 
 @dataclass(frozen=True)
@@ -79,24 +75,23 @@ class Template:
         """`messages` come from `checked_messages`. `today` is the date that the template sees."""
         if not messages:
             raise InputError("there are no messages to reply to")
-        request = chat_request(options, today)
+        schemas = Schemas()
+        request = chat_request(options, schemas, today)
         if request["continues"] and (len(messages) < 2 or messages[-1]["role"] != "assistant"):
             raise InputError("continue_final_message needs a last message of the assistant's, after another")
         if request["continues"] and messages[-1].get("tool_calls"):
             raise InputError("a message with tool calls cannot be continued; send their results")
-        shown = [plain(message) for message in messages]
+        shown = history.with_ids([plain(message) for message in messages])
         if self.can_reason:
             shown = [fallbacks.with_reasoning_apart(message) for message in shown]
-        if not self._takes_reasoning:
-            for message in shown:
-                message.pop("reasoning_content", None)
         used = {call["id"] for message in shown for call in message.get("tool_calls", ())}
-        if not self._knows_tools and (request["tools"] or used or any(m["role"] == "tool" for m in shown)):
-            self._say("the model's chat template has no tools, so they are described in a system message")
-            shown = fallbacks.without_tools(shown, request["tools"])
-            request["generic_tools"] = True
-        handle, answer = self._apply(shown, request)
-        self._tell_warnings(answer)
+        if (schema := schema_of(options)) is not None:
+            if self._shows_schema:
+                request["kwargs"] |= {"response_format": schema}
+            elif request["tools"] and request["tool_choice"] == "auto":
+                shown = fallbacks.with_schema(shown, schema)
+        handle, answer = self._fitting.apply(shown, request)
+        self._tell_unenforced(schemas)
         # A template can build a spelling too, by joining or editing what it was given.
         text = "".join(self._escaper.mark(part["text"]) if part["input"] else part["text"] for part in answer["parts"])
         form = ReplyFormat(
@@ -123,14 +118,12 @@ class Template:
             tokens = [int(token) for token in prompt]
         else:
             raise InputError(f"a prompt must be a string, or tokens from 0 to {self._weights.n_vocab - 1}")
-        check_grammar(options)
-        schema = options.get("json_schema")
+        schemas = Schemas()
         try:
-            request = {} if schema is None else {"schema": checked_schema(schema)}
-            handle, answer = native.make("raw", self._weights.model, request)
+            handle, _ = native.make("raw", self._weights.model, plain_request(options, schemas))
         except native.NativeError as error:
             raise InputError(str(error)) from None
-        self._tell_warnings(answer)
+        self._tell_unenforced(schemas)
         return Prompt(tokens, ReplyFormat(weights=self._weights, handle=handle, options=options, parsed=False))
 
     def close(self) -> None:
@@ -140,54 +133,24 @@ class Template:
         """Returns why the template cannot be used, if so."""
         try:
             self._handle, about = native.make("template", self._weights.model, {"source": source})
-            shown, answer = self._probe([_QUESTION])
+            self._escaper = Escaper(self._weights, about["controls"], about["added"], about["source"])
+            self._fitting = Fitting(self._handle, about, self._escaper, self._say)
         except native.NativeError as error:
             return str(error)
-        if _QUESTION["content"] not in shown:
-            return "it is not Jinja that shows the messages"
-        self._takes_reasoning = True
-        with suppress(native.NativeError):  # Devstral's loses an answer that comes with reasoning
-            self._takes_reasoning = _ANSWER["content"] in self._probe([_QUESTION, _ANSWER, _QUESTION])[0]
-        self._escaper = Escaper(self._weights, about["controls"], about["added"], about["source"])
-        self._knows_system: bool = about["system"]
-        self._knows_tools: bool = about["tools"]
-        self.can_reason = bool(answer["reasoning_end"])
+        self.source: str = about["source"]
+        self.can_reason = self._fitting.can_reason
+        self._shows_schema = "dsml_token" in self.source and "response_format" in self.source  # DeepSeek V4's
         return None
-
-    def _probe(self, messages: list[Message]) -> tuple[str, native.Answer]:
-        _, answer = native.make("chat", self._handle.pointer, chat_request({}) | {"messages": messages})
-        return "".join(part["text"] for part in answer["parts"]), answer
 
     def _fall_back(self, problem: str) -> None:
         chatml = any(map(self._weights.is_special, self._weights.tokenize("<|im_start|>", special=True)))
         self._open(fallbacks.CHATML if chatml else fallbacks.TRANSCRIPT)
         self._stops = ("<|im_end|>",) if chatml else (fallbacks.TRANSCRIPT_STOP,)
-        self._say(f"{problem}; using {'ChatML' if chatml else 'a plain User/Assistant transcript'}. {_WAY_OUT}")
+        self._say(f"{problem}; using {'ChatML' if chatml else 'a plain User/Assistant transcript'}. {WAY_OUT}")
 
-    def _apply(self, messages: list[Message], request: dict[str, Any]) -> tuple[native.Handle, native.Answer]:
-        """A template may refuse a system message everywhere, or only after the first message."""
-        has_system = any(message["role"] in fallbacks.SYSTEM_ROLES for message in messages)
-        attempts = [False] if not has_system else [False, True] if self._knows_system else [True]
-        errors = []
-        for folded in attempts:
-            given = request | {"messages": fallbacks.without_system(messages) if folded else messages}
-            try:
-                made = native.make("chat", self._handle.pointer, self._escaper.cover(given))
-            except native.NativeError as error:
-                errors.append(str(error))
-                continue
-            if folded:
-                self._say("the model's chat template refuses a system message, so its text is given as the user's")
-            return made
-        if "JSON schema" in errors[0]:
-            raise InputError(errors[0][errors[0].index("JSON schema") :])
-        raise InputError(f"the chat template refuses these messages ({errors[0]}); change them, or {_WAY_OUT}")
-
-    def _tell_warnings(self, answer: native.Answer) -> None:
-        for warning in answer.get("warnings", ()):
-            _log.debug("%s", warning.strip())
-            if warning.startswith("JSON schema conversion was incomplete"):
-                self._say("a schema's pattern is not enforced: it needs ^ and $, and no lookaround or backreference")
+    def _tell_unenforced(self, schemas: Schemas) -> None:
+        for keyword in sorted(schemas.unenforced):
+            self._say(f"a schema's {keyword} is not enforced, or not in full, so check the reply against it")
 
     def _say(self, notice: str) -> None:
         if notice not in self._said:
