@@ -28,6 +28,7 @@ add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-gnu-unique>)
 set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
 include(cmake/cpu_variants.cmake)
 include(cmake/cuda.cmake)
+include(cmake/portable.cmake)
 
 set(LLAMA_DIR ${UPSTREAM}/source/vendor/llama.cpp)
 add_subdirectory(${LLAMA_DIR} llama.cpp EXCLUDE_FROM_ALL)
@@ -44,7 +45,7 @@ function(sfi_add_sources target)
 endfunction()
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS native/cpu/*.cpp)
-file(GLOB llama_sources CONFIGURE_DEPENDS native/llama/*.cpp)
+file(GLOB llama_sources CONFIGURE_DEPENDS native/llama/*.cpp native/portable/*.cpp)
 
 sfi_add_sources(ggml native/backends/find.cpp)
 target_include_directories(ggml PRIVATE ${LLAMA_DIR}/ggml/src)

@@ -14,7 +14,25 @@ int count_splits(const Shape & s, int n_multiprocessors) {
     return std::clamp(std::min(in_wave, ceil_div(s.n_kv, kSweepWarps * kTileRows)), 1, int(kMaxSplits));
 }
 
+__global__ void nothing() {}
+
 } // namespace
+
+// Asking about a kernel loads it, as a launch would.
+const char * probe() {
+    cudaFuncAttributes attributes;
+    const cudaError_t  error = cudaFuncGetAttributes(&attributes, nothing);
+    (void)cudaGetLastError(); // or ggml would take it for its own
+    switch (error) {
+        case cudaSuccess: return nullptr;
+        case cudaErrorNoKernelImageForDevice:
+        case cudaErrorInvalidDeviceFunction:
+            return "this build has no code for it; build with CUDAARCHS set to its architecture, or for Vulkan";
+        case cudaErrorUnsupportedPtxVersion:
+            return "the driver is older than the toolkit that made this build; update the driver";
+        default: return cudaGetErrorString(error);
+    }
+}
 
 const char * reason_to_decline(const Shape & s) {
     if (s.type_k == KvType::q4_0 || s.type_v == KvType::q4_0) {

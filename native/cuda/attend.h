@@ -11,6 +11,9 @@ namespace sfi::cuda {
 // Why the op does not take a layer of this shape, or null.
 const char * reason_to_decline(const Shape & shape);
 
+// Why this build's kernels cannot start on the current GPU, or null. ggml would abort at the first of them.
+const char * probe();
+
 // Bytes of scratch for a call. It holds nothing between calls.
 size_t work_size(const Shape & shape);
 

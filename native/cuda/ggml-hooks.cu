@@ -11,4 +11,14 @@ bool ggml_cuda_sfi_attn_supported(int device, const ggml_tensor * dst) {
     return turing_mma_available(ggml_cuda_info().devices[device].cc) && sfi::cuda::supports(dst);
 }
 
-void * ggml_cuda_sfi_proc_address(const char * name) { return sfi::cuda::proc_address(name); }
+void * ggml_cuda_sfi_proc_address(const char * name) {
+    return sfi::cuda::proc_address(name, [](ggml_backend_dev_t device) -> const char * {
+        int index = 0;
+        while (ggml_backend_reg_dev_get(ggml_backend_dev_backend_reg(device), index) != device) {
+            ++index;
+        }
+        // ggml_cuda_set_device would abort where the GPU is busy or out of memory.
+        const cudaError_t error = cudaSetDevice(ggml_cuda_info().devices[index].physical_device);
+        return error == cudaSuccess ? sfi::cuda::probe() : cudaGetErrorString(cudaGetLastError());
+    });
+}

@@ -16,8 +16,8 @@ inline cudaError_t attend(const ggml_tensor * node, int n_multiprocessors, cudaS
 }
 
 // The DeviceOp, or null for another name.
-inline void * proc_address(const char * name) {
-    static DeviceOp op{"cuda", reason_to_decline, work_size};
+inline void * proc_address(const char * name, decltype(DeviceOp::probe) probe) {
+    static DeviceOp op{"cuda", reason_to_decline, work_size, probe};
     return std::strcmp(name, DeviceOp::kProcName) == 0 ? &op : nullptr;
 }
 

@@ -36,6 +36,12 @@ struct sfi_selector {
     int32_t n_scout;    // rows that a fast step finds from the keys' codes, on average over the KV heads
 };
 
+// What a context is made for.
+struct sfi_options {
+    struct sfi_selector largest;  // of its plans. Without n_scout here, there is no room for the keys' codes
+    int32_t             portable; // use that form of the op in every layer, even where the back end has one of its own
+};
+
 // What the wrapper wants of one token's step. Without a plan, a token is read densely.
 struct sfi_plan {
     int32_t             kind;
@@ -68,18 +74,28 @@ struct sfi_footprint {
     int64_t checkpoint; // the part of the caches that cannot be rewound: windows and recurrent states
 };
 
-// llama_init_from_model, with room for `max_selected` rows a KV head and, if `scouts`, for the keys' codes in layers on
-// the CPU. If SFI does not cover the model or the settings, the context is a stock one with the caller's settings, and
-// `*reason` is a static string that says why.
+struct sfi_gpu {
+    const char * name;
+    const char * backend;    // such as "CUDA", "Vulkan" or "MTL"
+    const char * problem;    // why no model will use it, or null
+    int64_t      free_bytes; // 0 if there is a problem
+    int32_t      integrated; // its memory is the host's
+};
+
+// llama_init_from_model. If SFI does not cover the model or the settings, the context is a stock one with the caller's
+// settings, and `*reason` is a static string that says why.
 SFI_API struct llama_context * sfi_init_from_model(struct llama_model *                model,
-                                                   const struct llama_context_params * params, int32_t max_selected,
-                                                   int32_t scouts, const char ** reason);
+                                                   const struct llama_context_params * params,
+                                                   const struct sfi_options * options, const char ** reason);
 
 // The instruction set of the CPU op.
 SFI_API const char * sfi_kernel_name(void);
 
-// The name and free memory of the GPU with this index, or null past the last one.
-SFI_API const char * sfi_get_gpu(int32_t index, int64_t * free_bytes);
+// The GPUs that a model would use, and those that it would if they had no problem. False past the last. It wakes them.
+SFI_API int32_t sfi_get_gpu(int32_t index, struct sfi_gpu * gpu);
+
+// For benchmarks: the bytes a second that the first of them reads from its memory, or 0.
+SFI_API double sfi_measure_gpu_bandwidth(void);
 
 // A decode on the CPU stops at the next node once `*flag` is not 0. Null removes the flag. A callback into Python
 // would wait for the interpreter lock at every node.
@@ -93,11 +109,12 @@ SFI_API int32_t sfi_fill_cache(struct llama_context * ctx, int32_t n_rows);
 
 // These take a context that SFI accepted.
 
-// Where the op runs: "cuda", the CPU's instruction set, or both, as in "cuda+avx2". It lasts as long as the context.
+// Where the op runs: "cuda", "portable", the CPU's instruction set, or several, as in "cuda+avx2". It lasts as long as
+// the context.
 SFI_API const char * sfi_get_kernel(struct llama_context * ctx);
 
 // One plan for each token of the next decode. Several are for tokens that are known beforehand: each takes the step
-// that it would take alone, and the weights are read once. That needs the cache on the CPU and logits for every
+// that it would take alone, and the weights are read once. That needs the CPU op in every layer, and logits for every
 // token, or the batch is dense.
 SFI_API void sfi_set_plans(struct llama_context * ctx, const struct sfi_plan * plans, int32_t n_plans);
 
@@ -116,6 +133,9 @@ SFI_API void sfi_watch(struct llama_context * ctx, int32_t begin, int32_t end);
 SFI_API int32_t sfi_get_peaks(struct llama_context * ctx, int32_t position, struct sfi_peak * peaks);
 
 SFI_API void sfi_get_status(struct llama_context * ctx, struct sfi_status * status);
+
+// For tests: the last sfi::Step of the last decode.
+SFI_API void sfi_get_step(struct llama_context * ctx, void * step);
 
 // For tests: copy a KV head's selected rows, in slot order, and return their number. -1 if the layer has no selection.
 SFI_API int32_t sfi_get_selected(struct llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows);

@@ -51,7 +51,8 @@ std::optional<KvType> kv_type(ggml_type type) {
     }
 }
 
-const char * reason_to_decline(const llama_model & model, const llama_context_params & params) {
+const char * reason_to_decline(const llama_model & model, const llama_context_params & params,
+                               const sfi_options & options) {
     const llama_hparams & hparams = model.hparams;
 
     if (hparams.vocab_only) {
@@ -85,18 +86,17 @@ const char * reason_to_decline(const llama_model & model, const llama_context_pa
 
     std::set<std::tuple<ggml_backend_dev_t, int, int, int, int>> seen;
     for (uint32_t il = 0; il < hparams.n_layer(); ++il) {
-        const Shape        s      = shape_of_layer(hparams, il, *type_k, *type_v);
-        ggml_backend_dev_t device = model.dev_layer(int(il));
+        const Shape        s = shape_of_layer(hparams, il, *type_k, *type_v);
+        ggml_backend_dev_t device =
+            params.offload_kqv ? model.dev_layer(int(il)) : ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
         if (s.n_head_kv == 0 || s.n_head == 0 || !seen.emplace(device, s.n_head, s.n_head_kv, s.d_k, s.d_v).second) {
             continue;
         }
         if (!supports_head_size(s.type_k, s.d_k) || !supports_head_size(s.type_v, s.d_v)) {
             return "the head size is over 512, or not a multiple of 16 (32 with a quantized KV cache)";
         }
-        if (params.offload_kqv && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU) {
-            if (const char * reason = reason_against(device, s)) {
-                return reason;
-            }
+        if (const char * reason = reason_against(device, op_of(device, options.portable != 0), s, !model.no_alloc())) {
+            return reason;
         }
     }
     return nullptr;

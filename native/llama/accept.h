@@ -16,7 +16,8 @@ namespace sfi {
 std::optional<KvType> kv_type(ggml_type type);
 
 // Why a context with these settings would have to run as stock, or null.
-const char * reason_to_decline(const llama_model & model, const llama_context_params & params);
+const char * reason_to_decline(const llama_model & model, const llama_context_params & params,
+                               const sfi_options & options);
 
 struct Caches {
     llama_kv_cache * global   = nullptr; // null: not a kind of memory that SFI knows

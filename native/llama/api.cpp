@@ -35,7 +35,7 @@ bool is_on_gpu(const llama_kv_cache & cache) {
 }
 
 // Null on success. What only the graph can tell is found here, by building it once.
-const char * attach(llama_context & ctx, int max_selected, bool scouts) {
+const char * attach(llama_context & ctx, const sfi_options & options) {
     llama_kv_cache * cache = sfi::find_caches(ctx.get_memory()).global;
     if (!cache) {
         return "the model has a sparse attention or a cache of its own";
@@ -45,27 +45,28 @@ const char * attach(llama_context & ctx, int max_selected, bool scouts) {
         move_to_huge_pages(*cache);
     }
     try {
-        ctx.set_sfi(std::make_shared<sfi::Context>(*cache, max_selected, scouts, no_alloc));
+        ctx.set_sfi(std::make_shared<sfi::Context>(*cache, options, no_alloc));
         ctx.sched_reserve();
+    } catch (const sfi::Declined & declined) {
+        return declined.reason;
     } catch (const std::exception &) {
         return is_on_gpu(*cache) ? sfi::kNoGpuMemory : "SFI's buffers do not fit in memory";
     }
-    return context_of(&ctx).has_layers() ? nullptr : "no layer of the model has plain, global attention";
+    return context_of(&ctx).layers().empty() ? "no layer of the model has plain, global attention" : nullptr;
 }
 
 } // namespace
 
-llama_context * sfi_init_from_model(llama_model * model, const llama_context_params * params, int32_t max_selected,
-                                    int32_t scouts, const char ** reason) {
-    *reason = sfi::reason_to_decline(*model, *params);
+llama_context * sfi_init_from_model(llama_model * model, const llama_context_params * params,
+                                    const sfi_options * options, const char ** reason) {
+    *reason = sfi::reason_to_decline(*model, *params, *options);
     if (!*reason) {
         // The op reads V row by row, which is flash attention's layout.
         llama_context_params ours = *params;
         ours.flash_attn_type      = LLAMA_FLASH_ATTN_TYPE_ENABLED;
 
         llama_context * ctx = llama_init_from_model(model, ours);
-        *reason =
-            ctx ? attach(*ctx, max_selected, scouts != 0) : "the model does not run with flash attention's layout";
+        *reason             = ctx ? attach(*ctx, *options) : "the model does not run with flash attention's layout";
         if (!*reason) {
             return ctx;
         }
@@ -76,7 +77,7 @@ llama_context * sfi_init_from_model(llama_model * model, const llama_context_par
 
 const char * sfi_kernel_name() { return sfi::cpu_kernel_name(); }
 
-const char * sfi_get_kernel(llama_context * ctx) { return context_of(ctx).kernel().c_str(); }
+const char * sfi_get_kernel(llama_context * ctx) { return context_of(ctx).layers().kernel().c_str(); }
 
 void sfi_set_plans(llama_context * ctx, const sfi_plan * plans, int32_t n_plans) {
     context_of(ctx).set_plans(plans, size_t(std::max(n_plans, 0)));
@@ -96,11 +97,14 @@ int32_t sfi_get_peaks(llama_context * ctx, int32_t position, sfi_peak * peaks) {
 
 void sfi_get_status(llama_context * ctx, sfi_status * status) { *status = context_of(ctx).status(); }
 
+void sfi_get_step(llama_context * ctx, void * step) { *static_cast<sfi::Step *>(step) = context_of(ctx).last_step(); }
+
 int32_t sfi_get_selected(llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows) {
     ctx->synchronize();
     return context_of(ctx).copy_selected(layer, kv_head, rows);
 }
 
 int32_t sfi_get_scouted(llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows) {
+    ctx->synchronize();
     return context_of(ctx).copy_scouted(layer, kv_head, rows);
 }

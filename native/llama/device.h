@@ -1,4 +1,4 @@
-// Where a layer's attention runs.
+// Where a layer's attention runs, and in which form.
 #pragma once
 
 #include "op/node.h"
@@ -7,16 +7,33 @@ struct llm_graph_context;
 
 namespace sfi {
 
-// Why layers of this shape cannot have SFI with their KV cache on this GPU, or null. It runs the self-check.
-const char * reason_against(ggml_backend_dev_t gpu, const Shape & shape);
+enum class Op { cpu, device, portable }; // `device` is a GPU's own DeviceOp
+
+// Thrown while a graph is reserved, for what only the graph can tell.
+struct Declined {
+    const char * reason; // a static string
+};
 
 // The back end that holds a cache.
 struct Home {
-    ggml_backend_t   backend = nullptr; // null: it has no op
-    const DeviceOp * op      = nullptr; // null: the CPU
+    ggml_backend_t backend = nullptr; // null: the scheduler has none for it
+    Op             op      = Op::cpu;
+
+    const DeviceOp * device_op() const {
+        return op == Op::device ? DeviceOp::of(ggml_backend_get_device(backend)) : nullptr;
+    }
+
+    const char * name() const;
 };
 
-Home home_of(const llm_graph_context & graph, const ggml_tensor * cache);
+// A device's own op if it has one, unless the portable form is `forced`.
+Op op_of(ggml_backend_dev_t device, bool forced);
+
+// Why layers of this shape cannot have SFI with their KV cache on this device, or null.
+// With `runs`, that includes the self-check.
+const char * reason_against(ggml_backend_dev_t device, Op op, const Shape & shape, bool runs);
+
+Home home_of(const llm_graph_context & graph, const ggml_tensor * cache, bool forced);
 
 // For a layer whose cache is in host memory: the GPU that upstream would bring this batch to, or null.
 // There, flash attention on a copy of the cache reads a prompt far faster than any CPU kernel.

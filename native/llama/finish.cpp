@@ -48,7 +48,7 @@ void finish_graph(const llm_graph_context & graph) {
             mark_product(node);
         }
     }
-    if (graph.n_outputs == 0 && !graph.cparams.sfi->is_on_gpu()) {
+    if (graph.n_outputs == 0 && graph.cparams.sfi->layers().all_on_cpu_op()) {
         skip_unread_nodes(graph.gf);
     }
 }

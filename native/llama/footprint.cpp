@@ -31,7 +31,7 @@ void sfi_get_footprint(llama_context * ctx, sfi_footprint * footprint) {
         footprint->context[is_on_gpu(type)] += int64_t(bytes.context + bytes.compute);
     }
     if (const auto & ours = ctx->get_cparams().sfi) {
-        for (const auto & [type, bytes] : ours->memory_breakdown()) {
+        for (const auto & [type, bytes] : ours->layers().memory_breakdown()) {
             footprint->context[is_on_gpu(type)] += int64_t(bytes);
         }
     }

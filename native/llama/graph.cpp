@@ -6,12 +6,18 @@
 #include "llama-batch.h"
 #include "llama-cparams.h"
 #include "llama-graph.h"
+#include "llama-hparams.h"
+#include "portable/layer.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace sfi {
 
 namespace {
+
+constexpr const char * kTooLong =
+    "the context is too long for the portable op on this device; use a shorter one, or no GPU layers (-ngl 0)";
 
 // llama.cpp sizes its buffers with made-up batches, whose tokens point at the batch's own list of sequences.
 // The one-token batch has to count as a step, or a GPU's scratch would be missed.
@@ -32,6 +38,7 @@ class StepInput : public llm_graph_input_i {
         masked(needs_mask(graph.cparams, graph.ubatch)),
         tensor(new_steps(graph.ctx0, masked ? 1 : graph.n_tokens)),
         query_slots(ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, std::min<int64_t>(graph.n_tokens, SFI_MAX_POOL))),
+        inputs(graph.ctx0),
         context_(*graph.cparams.sfi),
         n_kv_(n_kv),
         causal_(graph.cparams.causal_attn) {
@@ -41,9 +48,9 @@ class StepInput : public llm_graph_input_i {
         ggml_set_name(query_slots, "sfi_query_slots");
     }
 
-    static const StepInput & of(const llm_graph_context & graph, int64_t n_kv) {
+    static StepInput & of(const llm_graph_context & graph, int64_t n_kv) {
         for (const auto & input : graph.res->inputs) {
-            if (const auto * step = dynamic_cast<const StepInput *>(input.get())) {
+            if (auto * step = dynamic_cast<StepInput *>(input.get())) {
                 return *step;
             }
         }
@@ -59,16 +66,24 @@ class StepInput : public llm_graph_input_i {
         }
         set_if_read(tensor, steps.data());
         set_if_read(query_slots, slots);
+        inputs.set(steps.back());
     }
 
     // Upstream learns of a grown cache from its mask, which it skips when no node reads it.
     bool can_reuse(const llm_graph_params & params) override {
-        return masked == needs_mask(params.cparams, params.ubatch) && context_.count_rows() <= n_kv_;
+        return masked == needs_mask(params.cparams, params.ubatch) && context_.count_rows() <= n_kv_ &&
+               (!built_ || built_->second == portable::Form(built_->first, context_.next_step()));
+    }
+
+    // The portable form has a graph for each kind of step. All layers' forms change together.
+    portable::Form next_form(const Shape & shape) {
+        return built_.emplace(shape, portable::Form(shape, context_.next_step())).second;
     }
 
     const bool          masked;
     ggml_tensor * const tensor;
     ggml_tensor * const query_slots; // in LayerState::queries, of the batch's last tokens
+    portable::Inputs    inputs;
 
   private:
     static void set_if_read(ggml_tensor * input, const void * data) {
@@ -80,6 +95,8 @@ class StepInput : public llm_graph_input_i {
     Context &     context_;
     const int64_t n_kv_;
     const bool    causal_;
+
+    std::optional<std::pair<Shape, portable::Form>> built_;
 };
 
 // K and V must be views of a one-stream cache, with a row's heads side by side.
@@ -91,16 +108,69 @@ bool is_cache_view(const ggml_tensor * t) {
 
 // What the op would do in a dense step, for a batch that goes to flash attention instead.
 void store_queries(const llm_graph_context & graph, const Shape & s, ggml_tensor * q, const StepInput & step,
-                   ggml_tensor * state) {
-    const int64_t n    = step.query_slots->ne[0];
-    const size_t  head = sizeof(float) * s.d_k;
+                   const Layer & layer) {
+    const int64_t n = step.query_slots->ne[0];
 
-    // Both are [n_head][tokens][d_k].
     ggml_tensor * last =
         ggml_view_3d(graph.ctx0, q, s.d_k, n, s.n_head, q->nb[2], q->nb[1], (s.n_tokens - n) * q->nb[2]);
-    ggml_tensor * stored = ggml_view_3d(graph.ctx0, state, s.d_k, SFI_MAX_POOL, s.n_head, s.n_head * head, head,
-                                        LayerState(s, nullptr).queries_offset);
-    ggml_build_forward_expand(graph.gf, ggml_set_rows(graph.ctx0, stored, last, step.query_slots));
+    ggml_build_forward_expand(graph.gf,
+                              ggml_set_rows(graph.ctx0, layer.prompt_queries(graph.ctx0), last, step.query_slots));
+}
+
+bool is_view(const ggml_tensor * node) {
+    return node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE || node->op == GGML_OP_PERMUTE ||
+           node->op == GGML_OP_TRANSPOSE;
+}
+
+// Keeps the nodes from `first` on beside the cache. The scheduler would follow the neighbouring nodes, and copy the
+// cache to wherever they run.
+void pin(const llm_graph_context & graph, int first, ggml_backend_t backend) {
+    for (int i = first; i < ggml_graph_n_nodes(graph.gf); ++i) {
+        ggml_tensor * node = ggml_graph_node(graph.gf, i);
+        if (is_view(node)) {
+            continue;
+        }
+        if (ggml_backend_supports_op(backend, node)) {
+            ggml_backend_sched_set_tensor_backend(graph.sched, node, backend);
+        } else if (is_rehearsal(graph.ubatch)) {
+            throw Declined{kTooLong};
+        }
+    }
+}
+
+// A fast step's output, or null. A rehearsal gets the largest steps, so that there is memory for any.
+ggml_tensor * build_portable(const llm_graph_context & graph, const Shape & s, const Sources & sources,
+                             StepInput & step, const Layer & layer, ggml_backend_t backend) {
+    if (int64_t(s.n_kv) * s.n_head_kv > portable::kMaxRowIds) {
+        throw Declined{kTooLong};
+    }
+    for (const Source i : {kSrcQ, kSrcK, kSrcV}) {
+        ggml_build_forward_expand(graph.gf, sources[i]);
+    }
+    const auto build = [&](const portable::Form & form) {
+        const int     first = ggml_graph_n_nodes(graph.gf);
+        ggml_tensor * out   = portable::Layer{graph.ctx0,
+                                              graph.gf,
+                                              ggml_backend_get_device(backend),
+                                              step.inputs,
+                                              layer.portable,
+                                              s,
+                                              form,
+                                              sources[kSrcQ],
+                                              sources[kSrcK],
+                                              sources[kSrcV],
+                                              sources[kSrcSinkLogits]}
+                                  .build();
+        pin(graph, first, backend);
+        return out;
+    };
+    if (!is_rehearsal(graph.ubatch)) {
+        return build(step.next_form(s));
+    }
+    for (const int kind : {SFI_STEP_SLOW, SFI_STEP_FAST}) {
+        build(portable::Form(s, graph.cparams.sfi->largest_step(kind, s.n_kv)));
+    }
+    return nullptr;
 }
 
 } // namespace
@@ -115,7 +185,7 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
         return nullptr;
     }
 
-    const Home home = home_of(graph, k->view_src);
+    const Home home = home_of(graph, k->view_src, context->options().portable != 0);
     if (!home.backend) {
         return nullptr;
     }
@@ -142,31 +212,55 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
     shape.max_selected = selects ? context->max_selected() : 0;
     shape.scale        = kq_scale;
     shape.softcap      = graph.hparams.attn_soft_cap ? graph.hparams.f_attn_logit_softcapping : 0.0f;
-    shape.has_codes    = shape.max_selected > 0 && context->scouts() && !home.op;
+    shape.has_codes    = shape.max_selected > 0 && context->options().largest.n_scout > 0;
 
-    const StepInput * step   = selects ? &StepInput::of(graph, shape.n_kv) : nullptr;
-    ggml_tensor *     state  = selects ? context->layer_state(il, shape, k, home) : nullptr;
-    const bool        masked = !step || step->masked;
+    StepInput *   step   = selects ? &StepInput::of(graph, shape.n_kv) : nullptr;
+    const Layer * layer  = selects ? &context->layer(il, shape, k, home) : nullptr;
+    const bool    masked = !step || step->masked;
 
-    // On a GPU, whatever needs a mask goes to upstream's flash attention.
-    if (ggml_backend_t gpu = !masked ? nullptr : home.op ? home.backend : gpu_for_batch(graph, shape)) {
-        if (step) {
-            store_queries(graph, shape, q, *step, state);
-        }
+    Sources sources{
+        q, k, v, masked ? kq_mask : nullptr, sinks, step ? step->tensor : nullptr, layer ? layer->native : nullptr};
+
+    const auto flash_attention = [&](ggml_backend_t backend) {
         ggml_tensor * out = graph.build_attn_mha(q, k, v, nullptr, kq_mask, nullptr, sinks, nullptr, 0, kq_scale, il);
-        if (out->view_src && ggml_backend_supports_op(gpu, out->view_src)) {
-            ggml_backend_sched_set_tensor_backend(graph.sched, out->view_src, gpu);
+        if (out->view_src && ggml_backend_supports_op(backend, out->view_src)) {
+            ggml_backend_sched_set_tensor_backend(graph.sched, out->view_src, backend);
         }
         return out;
+    };
+
+    if (!masked && home.op == Op::portable) {
+        ggml_tensor * out = build_portable(graph, shape, sources, *step, *layer, home.backend);
+        return out ? out : flash_attention(home.backend);
+    }
+    // On a GPU, whatever needs a mask goes to upstream's flash attention.
+    ggml_backend_t gpu = !masked                             ? nullptr
+                         : home.backend != graph.backend_cpu ? home.backend
+                                                             : gpu_for_batch(graph, shape);
+    if (step && (gpu || home.op == Op::portable)) {
+        store_queries(graph, shape, q, *step, *layer);
+    }
+    if (gpu) {
+        return flash_attention(gpu);
+    }
+    // Forced on the CPU, the portable form still reads prompts with our kernel, which is several times as fast.
+    if (home.op == Op::portable) {
+        shape.max_selected = shape.has_codes = 0;
+        sources[kSrcStep]                    = nullptr;
     }
 
-    const Sources sources{q, k, v, masked ? kq_mask : nullptr, sinks, step ? step->tensor : nullptr, state};
-    ggml_tensor * node = new_node(graph.ctx0, shape, sources, home.op);
-
-    // The scheduler would follow the neighbouring nodes, and copy the cache to wherever they run.
-    ggml_backend_sched_set_tensor_backend(graph.sched, node, home.backend);
+    ggml_tensor * node = new_node(graph.ctx0, shape, sources, home.device_op());
+    ggml_backend_sched_set_tensor_backend(graph.sched, node, home.backend); // see `pin`
     ggml_build_forward_expand(graph.gf, node);
-    return home.op ? ggml_view_1d(graph.ctx0, node, shape.n_head * shape.d_v, 0) : node;
+    return home.op == Op::device ? ggml_view_1d(graph.ctx0, node, shape.n_head * shape.d_v, 0) : node;
+}
+
+uint32_t count_extra_nodes(const llama_cparams & cparams, const llama_hparams & hparams) {
+    uint32_t n = 0;
+    for (uint32_t il = 0; cparams.sfi && il < hparams.n_layer(); ++il) {
+        n += uint32_t(portable::count_tensors(int(hparams.n_head_kv(il))));
+    }
+    return n;
 }
 
 void invalidate(const llama_cparams & cparams) {

@@ -1,8 +1,12 @@
 // What the patched libllama calls. Each does nothing in a context without SFI.
 #pragma once
 
+#include <cstdint>
+
+struct ggml_backend_device;
 struct ggml_tensor;
 struct llama_cparams;
+struct llama_hparams;
 struct llm_graph_context;
 
 namespace sfi {
@@ -15,6 +19,12 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
 
 // Has the CPU take our product for a batch, and skip what no output or cache depends on.
 void finish_graph(const llm_graph_context & graph);
+
+// How many more nodes a graph may have than upstream allows for.
+uint32_t count_extra_nodes(const llama_cparams & cparams, const llama_hparams & hparams);
+
+// Whether a model with this many GPU layers may use a device. This one applies to every model.
+bool may_use(ggml_backend_device * device, int32_t n_gpu_layers);
 
 // Drops the selection: a graph run failed, or an adapter, a control vector or causality was set.
 void invalidate(const llama_cparams & cparams);

@@ -17,6 +17,7 @@ struct DeviceOp {
     const char * name;
     const char * (*reason_to_decline)(const Shape & shape); // a static string, or null
     size_t (*scratch_bytes)(const Shape & shape);
+    const char * (*probe)(ggml_backend_dev_t device); // why none of this build's kernels would start there, or null
 
     // Null for the CPU, and for a GPU without the op.
     static const DeviceOp * of(ggml_backend_dev_t device) {
@@ -25,6 +26,11 @@ struct DeviceOp {
                         : nullptr;
     }
 };
+
+inline bool is_gpu(ggml_backend_dev_t device) {
+    const auto type = ggml_backend_dev_type(device);
+    return type == GGML_BACKEND_DEVICE_TYPE_GPU || type == GGML_BACKEND_DEVICE_TYPE_IGPU;
+}
 
 constexpr ggml_type ggml_type_of(KvType type) {
     return type == KvType::f16 ? GGML_TYPE_F16 : type == KvType::q8_0 ? GGML_TYPE_Q8_0 : GGML_TYPE_Q4_0;

@@ -29,6 +29,8 @@ class Gpu(NamedTuple):
     name: str
     free: int  # bytes
     integrated: bool = False  # its memory is the host's
+    backend: str = ""
+    problem: str | None = None  # why no model will use it
 
 
 @functools.cache
@@ -53,13 +55,18 @@ def cpu_variant() -> str:
 
 
 def gpus() -> list[Gpu]:
-    """The GPUs that this build can use."""
+    """The GPUs that a model would use. Asking wakes them, and may take some of their memory."""
+    return [gpu for gpu in all_gpus() if not gpu.problem]
+
+
+def all_gpus() -> list[Gpu]:
+    """With those on which this build cannot run."""
     start()
     found: list[Gpu] = []
-    free = ctypes.c_int64()
     with logged():
-        while (name := native.get_gpu(len(found), free)) is not None:
-            found.append(Gpu(name.decode(errors="replace"), free.value))
+        while native.get_gpu(len(found), gpu := native.Gpu()):
+            name, problem = gpu.name.decode(errors="replace"), gpu.problem and gpu.problem.decode()
+            found.append(Gpu(name, gpu.free_bytes, bool(gpu.integrated), gpu.backend.decode(), problem))
     return found
 
 

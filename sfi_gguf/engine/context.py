@@ -302,6 +302,7 @@ class Context:
         with backend.logged(quiet=self._quiet) as errors:
             began = time.perf_counter()
             status = llama_cpp.llama_decode(self.ctx, batch)
+            llama_cpp.llama_synchronize(self.ctx)  # a GPU has only begun
             self.native_seconds += time.perf_counter() - began
         if status == 0:
             self.tokens.extend(ids)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_void_p
-from dataclasses import replace
+import os
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
 
 from sfi_gguf._llama_cpp import llama_cpp
+from sfi_gguf.errors import InputError
 from sfi_gguf.policy import SfiConfig
 
 MAX_ECHO = 512
+OP_VARIABLE = "SFI_GGUF_OP"
 PEAK = np.dtype([("row", np.int32), ("share", np.float32)])
 
 
@@ -27,6 +29,10 @@ class Selector(ctypes.Structure):
         ("refine", c_int32),
         ("n_scout", c_int32),
     )
+
+
+class Options(ctypes.Structure):
+    _fields_ = (("largest", Selector), ("portable", c_int32))
 
 
 class Plan(ctypes.Structure):
@@ -50,6 +56,16 @@ class Footprint(ctypes.Structure):
     _fields_ = (("weights", c_int64 * 2), ("context", c_int64 * 2), ("checkpoint", c_int64))
 
 
+class Gpu(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("backend", c_char_p),
+        ("problem", c_char_p),
+        ("free_bytes", c_int64),
+        ("integrated", c_int32),
+    )
+
+
 def _bind(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp._lib))
 
@@ -59,12 +75,12 @@ init_from_model = _bind(
     c_void_p,
     c_void_p,
     POINTER(llama_cpp.llama_context_params),
-    c_int32,
-    c_int32,
+    POINTER(Options),
     POINTER(c_char_p),
 )
 kernel_name = _bind("sfi_kernel_name", c_char_p)
-get_gpu = _bind("sfi_get_gpu", c_char_p, c_int32, POINTER(c_int64))
+get_gpu = _bind("sfi_get_gpu", c_int32, c_int32, POINTER(Gpu))
+measure_gpu_bandwidth = _bind("sfi_measure_gpu_bandwidth", c_double)
 set_cancel_flag = _bind("sfi_set_cancel_flag", None, c_void_p, POINTER(c_int32))
 get_footprint = _bind("sfi_get_footprint", None, c_void_p, POINTER(Footprint))
 get_kernel = _bind("sfi_get_kernel", c_char_p, c_void_p)
@@ -74,9 +90,30 @@ set_sparse_reading = _bind("sfi_set_sparse_reading", None, c_void_p, c_int32, c_
 watch = _bind("sfi_watch", None, c_void_p, c_int32, c_int32)
 get_peaks = _bind("sfi_get_peaks", c_int32, c_void_p, c_int32, c_void_p)
 get_status = _bind("sfi_get_status", None, c_void_p, POINTER(Status))
+get_step = _bind("sfi_get_step", None, c_void_p, c_void_p)
 get_selected = _bind("sfi_get_selected", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
 get_scouted = _bind("sfi_get_scouted", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
 fill_cache = _bind("sfi_fill_cache", c_int32, c_void_p, c_int32)
+
+
+def selector(config: SfiConfig, n_rows: int) -> Selector:
+    return Selector(
+        n_sink=config.sink,
+        n_recent=config.recent,
+        n_selected=config.selected(n_rows),
+        n_pool=config.pool,
+        n_queries=config.queries,
+        look_ahead=config.look_ahead,
+        refine=config.refine,
+        n_scout=config.scouted(n_rows),
+    )
+
+
+def forces_portable() -> bool:
+    op = os.environ.get(OP_VARIABLE) or "auto"
+    if op not in ("auto", "portable"):
+        raise InputError(f"{OP_VARIABLE} must be auto or portable, not {op!r:.60}")
+    return op == "portable"
 
 
 def make_context(model: int, params: Any, config: SfiConfig | None) -> tuple[int, str | None]:
@@ -85,7 +122,6 @@ def make_context(model: int, params: Any, config: SfiConfig | None) -> tuple[int
         return llama_cpp.llama_init_from_model(model, params), "sfi=None asks for upstream's attention"
     reason = c_char_p()
     # llama.cpp rounds the context up to a multiple of 256.
-    in_use = [config, replace(config, scout=0)] if get_gpu(0, c_int64()) else [config]
-    max_selected = max(each.selected(params.n_ctx + 255) for each in in_use) if config.sparse else 0
-    ctx = init_from_model(model, params, max_selected, config.scout > 0, reason)
+    largest = selector(config, params.n_ctx + 255) if config.sparse else Selector()
+    ctx = init_from_model(model, params, Options(largest, forces_portable()), reason)
     return ctx, None if reason.value is None else reason.value.decode()

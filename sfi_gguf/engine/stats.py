@@ -19,8 +19,8 @@ class SfiStats:
         rows_total: KV rows that dense attention would have read in those steps.
         drafted: Tokens that were guessed, and checked in a batch of steps.
         accepted: Those of them that were then sampled. Only they count among the steps.
-        kernel: Where the op runs: "cuda", a CPU's "avx512", "avx2", "neon" or "plain", or with partial offload both,
-            as in "cuda+avx2". None if upstream's attention runs.
+        kernel: Where the op runs: "cuda", "portable", a CPU's "avx512", "avx2", "neon" or "plain", or with partial
+            offload two, as in "cuda+avx2". None if upstream's attention runs.
         reason: Why no step can be fast, or None if SFI is on.
         draft_reason: Why a model that SFI covers makes no drafts, or None.
     """

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from sfi_gguf.engine import native
 from sfi_gguf.engine.stats import SfiStats
@@ -21,6 +20,7 @@ class Stepper:
         self._ctx = ctx
         self._vocabulary = vocabulary
         self._kernel: str = native.get_kernel(ctx).decode()
+        self._is_cpu_op = self._kernel == native.kernel_name().decode()  # in every layer
         self._is_hybrid = is_hybrid
         self._planned: list[Kind] = []
         self._n_guessed = 0  # of the planned steps
@@ -35,20 +35,19 @@ class Stepper:
             return "the configuration asks for none"
         if self._is_hybrid:
             return "a recurrent state cannot be taken back without evaluating the accepted tokens again"
-        if "cuda" in self._kernel:
-            return "the CUDA op takes one token at a time"
+        if not self._is_cpu_op:
+            return "only the CPU op takes several tokens at a time"
         return _SCATTERED if self.status.scattered else None
 
     def restart(self) -> None:
         """The history or the configuration changed other than by a step."""
         self._schedule = None
         self.n_pending = 0  # drafted tokens at the end of the cache, which have not been sampled
-        self._config_in_use = replace(self.config, scout=0) if "cuda" in self._kernel else self.config
         native.set_plans(self._ctx, None, 0)  # a decode may have failed before it took them
         native.get_status(self._ctx, self.status)
 
     def sparse_positions(self, start: int, end: int) -> range:
-        return reading.sparse_positions(self._config_in_use, start, end)
+        return reading.sparse_positions(self.config, start, end) if self._is_cpu_op else range(0)
 
     def plan(self, history: list[int], tokens: Sequence[int], draft: Sequence[int] = ()) -> int:
         """Plans a step for the first of `tokens` and then of `draft`, and returns for how many.
@@ -56,7 +55,7 @@ class Stepper:
         A slow step is the last, since the plans after it depend on the selection that it makes. A drafted token never
         takes one, since that could not be taken back.
         """
-        config = self._config_in_use
+        config, tokens = self.config, tokens if self._is_cpu_op else tokens[:1]
         if self._schedule is None or len(self._schedule) != len(history):
             self._schedule = Schedule(config, self._vocabulary, list(history))
         schedule, plans, self._planned = self._schedule, (native.Plan * (len(tokens) + len(draft)))(), []
@@ -64,7 +63,7 @@ class Stepper:
             if len(self._planned) >= len(tokens) and schedule.kind_of(token) == Kind.SLOW:
                 break
             kind, echo = schedule.plan(token)
-            plan.kind, plan.selector, plan.n_echo = kind, selector(config, len(schedule)), len(echo)
+            plan.kind, plan.selector, plan.n_echo = kind, native.selector(config, len(schedule)), len(echo)
             plan.echo[: len(echo)] = echo
             self._planned.append(kind)
             if kind == Kind.SLOW:
@@ -129,16 +128,3 @@ class Stepper:
             reason=reason,
             draft_reason=self.draft_reason,
         )
-
-
-def selector(config: SfiConfig, n_rows: int) -> native.Selector:
-    return native.Selector(
-        n_sink=config.sink,
-        n_recent=config.recent,
-        n_selected=config.selected(n_rows),
-        n_pool=config.pool,
-        n_queries=config.queries,
-        look_ahead=config.look_ahead,
-        refine=config.refine,
-        n_scout=config.scouted(n_rows),
-    )

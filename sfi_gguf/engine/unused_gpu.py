@@ -1,15 +1,14 @@
-"""Tells the owner of an NVIDIA GPU that this installation cannot use it."""
+"""Tells the owner of a GPU that this installation cannot use it."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import logging
 import os
 from pathlib import Path
 
 from sfi_gguf._llama_cpp import llama_cpp
-from sfi_gguf.engine import native
+from sfi_gguf.engine import backend
 
 _log = logging.getLogger("sfi_gguf")
 
@@ -23,9 +22,13 @@ _DRIVER_FILES = (
 
 @functools.cache
 def notice_unused_gpu() -> None:
-    """Warns once, if there is a driver but no back end for it. Call it after the back ends have started."""
+    """Warns once, for a GPU that this build cannot run on, or an NVIDIA driver with no back end."""
+    found = backend.all_gpus()
+    for gpu in found:
+        if gpu.problem:
+            _log.warning("%s is not used with %s: %s", gpu.name, gpu.backend, gpu.problem)
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if hidden or not any(map(os.path.exists, _DRIVER_FILES)) or native.get_gpu(0, ctypes.c_int64()) is not None:
+    if hidden or not any(map(os.path.exists, _DRIVER_FILES)) or found:
         return
     if any(llama_cpp._base_path.glob("*sfi-ggml-cuda.*")):
         _log.warning(
@@ -34,6 +37,6 @@ def notice_unused_gpu() -> None:
         )
     else:
         _log.warning(
-            "This machine has an NVIDIA driver, but this is a CPU build. For the GPU, install the CUDA toolkit and "
+            "This machine has an NVIDIA driver, but this build has no CUDA. For the GPU, install the CUDA toolkit and "
             "install sfi-gguf again with CMAKE_ARGS=-DSFI_CUDA=ON and pip's --no-cache-dir: see docs/cuda.md"
         )

@@ -94,7 +94,7 @@ class SfiConfig:
         unset = {name for name in _WITHOUT_SCOUT if isinstance(fields[name], _Tuned)}
         if self.scout == 0 or ("scout" in unset and len(unset) < len(_WITHOUT_SCOUT)):
             fields.update({name: _WITHOUT_SCOUT[name] for name in unset})
-        if "scout" not in unset:  # a GPU sets it to 0, and that must not make two limits cross
+        if "scout" not in unset:  # replace(config, scout=0) must not make two limits cross
             for low, high in (("min_selected", "max_selected"), ("min_span", "max_span")):
                 if fields[low] > fields[high] and unset & {low, high}:
                     fields[low] = fields[high] = fields[high if low in unset else low]

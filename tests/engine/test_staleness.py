@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 import sfi_gguf
 from sfi_gguf.engine import native
-from sfi_gguf.engine.stepper import selector
 from sfi_gguf.policy import Kind
 
 ACTIONS = st.lists(
@@ -28,7 +27,10 @@ ACTIONS = st.lists(
 @given(actions=ACTIONS)
 def test_any_history_leaves_the_op_equal_to_the_reference(tiny, family, actions):
     # No span ends in so few steps, so a step is slow exactly when something has made the selection stale.
-    llm = load(tiny(family), Watched, sfi=replace(SCOUTING, min_span=500, max_span=500), n_ctx=1024)
+    follow(load(tiny(family), Watched, sfi=replace(SCOUTING, min_span=500, max_span=500), n_ctx=1024), family, actions)
+
+
+def follow(llm, family, actions):
     seeds = itertools.count()
     llm.eval(random_tokens(270, next(seeds)))  # rewinds reach into the first block of codes
     saved, invalidated = llm.save_state(), True
@@ -62,7 +64,7 @@ def test_any_history_leaves_the_op_equal_to_the_reference(tiny, family, actions)
 
 def force_fast(llm):
     """Asks the native side for a fast step, whatever the wrapper would have planned, and returns what ran."""
-    plan = native.Plan(kind=Kind.FAST, selector=selector(SMALL, llm.n_tokens + 1), n_echo=5)
+    plan = native.Plan(kind=Kind.FAST, selector=native.selector(SMALL, llm.n_tokens + 1), n_echo=5)
     plan.echo[:5] = [-7, 10, 10, 10**9, llm.n_tokens]  # only row 10 is a candidate
     native.set_plans(llm.ctx, plan, 1)
     llm._batch.set_batch([300], llm.n_tokens, False)

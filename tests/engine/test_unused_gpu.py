@@ -12,7 +12,7 @@ def machine(tmp_path, monkeypatch):
     (tmp_path / "driver").touch()
     monkeypatch.setattr(unused_gpu, "_DRIVER_FILES", [tmp_path / "driver"])
     monkeypatch.setattr(unused_gpu.llama_cpp, "_base_path", tmp_path)
-    monkeypatch.setattr(unused_gpu.native, "get_gpu", lambda *_: None)
+    monkeypatch.setattr(unused_gpu.backend, "all_gpus", list)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     unused_gpu.notice_unused_gpu.cache_clear()
     return tmp_path
@@ -37,7 +37,7 @@ def test_otherwise_nothing_is_said(machine, monkeypatch, caplog, why):
     if why == "no driver":
         (machine / "driver").unlink()
     elif why == "in use":
-        monkeypatch.setattr(unused_gpu.native, "get_gpu", lambda *_: b"a GPU")
+        monkeypatch.setattr(unused_gpu.backend, "all_gpus", lambda: [unused_gpu.backend.Gpu("a GPU", 1)])
     else:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     unused_gpu.notice_unused_gpu()

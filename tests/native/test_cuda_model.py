@@ -1,6 +1,5 @@
 """Tiny models on a GPU, emulated or real, against the same models on the CPU."""
 
-import ctypes
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 
@@ -8,10 +7,10 @@ import cuda_tools
 import numpy as np
 import pytest
 from cuda_tools import REAL_GPU, Fault
-from engine_tools import SMALL, Watched, load, logits, open_probe, random_tokens, run, step
+from engine_tools import SCOUTING, SMALL, Watched, load, logits, open_probe, random_tokens, run, step
 
 import sfi_gguf
-from sfi_gguf.engine import native
+from sfi_gguf.engine import backend, native, unused_gpu
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +21,7 @@ needs_emulator = pytest.mark.skipif(bool(REAL_GPU), reason="looks inside the emu
 
 @pytest.fixture(scope="module")
 def plugged_in(upstream):
-    if native.get_gpu(0, ctypes.c_int64()) and not REAL_GPU:
+    if backend.all_gpus() and not REAL_GPU:
         pytest.skip("the layers would go to a real GPU; scripts/check_gpu.py tests that")
     with nullcontext() if REAL_GPU else cuda_tools.emulated_gpu(upstream) as controls:
         yield controls
@@ -31,7 +30,7 @@ def plugged_in(upstream):
 @pytest.fixture
 def gpu(plugged_in):
     if plugged_in:
-        plugged_in.capacity, plugged_in.fault = 1 << 30, Fault.NONE
+        plugged_in.capacity, plugged_in.fault, plugged_in.integrated = 1 << 30, Fault.NONE, False
     return plugged_in
 
 
@@ -76,15 +75,16 @@ def test_steps_on_a_gpu_give_the_cpus_logits(model, family, options, kernel):
 
 
 @pytest.mark.parametrize("options", [ALL, {"n_gpu_layers": 2}])
-def test_the_default_makes_up_for_the_scout_on_a_gpu(model, options):
+def test_the_default_scouts_on_a_gpu(model, options):
     llm = model(sfi=sfi_gguf.SfiConfig(echo=0), n_ctx=2560, **options)
     assert native.fill_cache(llm.ctx, 2400)
     llm.n_tokens, llm.input_ids[:2400] = 2400, 300
     assert [step(llm, 300), step(llm, 301)] == ["slow", "fast"]
-    assert llm.sfi_stats.rows_read == 2401 + (4 + 1536 + 258)
+    assert llm.sfi_stats.rows_read == pytest.approx(2401 + (4 + 1024 + 258 + 256), abs=40)
+    assert len(Watched.scouted(llm, 1, 2)[0] + Watched.scouted(llm, 1, 2)[1]) == pytest.approx(2 * 256, rel=0.15)
 
 
-@pytest.mark.parametrize("options", [ALL, {"n_gpu_layers": 2}, {"n_gpu_layers": 0}])
+@pytest.mark.parametrize("options", [ALL, {"n_gpu_layers": 2}, {"n_gpu_layers": 1}])
 def test_a_prompt_on_flash_attention_leaves_its_last_queries_to_the_selector(model, options):
     def selection(**options):
         llm = model(cls=Selecting, sfi=replace(SMALL, pool=10), **options)  # part of the ring, from two batches
@@ -116,7 +116,7 @@ def test_sparse_steps_equal_masked_dense_attention_on_the_live_cache(model, fami
 
 
 @needs_emulator
-@pytest.mark.parametrize(("n_gpu_layers", "n_on_gpu"), [(-1, 2), (2, 1), (0, 0)])
+@pytest.mark.parametrize(("n_gpu_layers", "n_on_gpu"), [(-1, 2), (2, 1), (1, 0)])
 def test_a_step_runs_beside_its_cache_and_neither_allocates_nor_moves_it(gpu, model, n_gpu_layers, n_on_gpu):
     # With short batches, a step's scratch is the largest thing in the compute buffer.
     llm = model(n_gpu_layers=n_gpu_layers, n_batch=32, n_ctx=2048)
@@ -132,8 +132,8 @@ def test_a_step_runs_beside_its_cache_and_neither_allocates_nor_moves_it(gpu, mo
         assert gpu.bytes_moved < 8000  # the step, a token's activations and its logits; one layer's K is 65,000
 
 
-def test_a_batch_of_steps_needs_its_cache_in_host_memory_but_may_use_a_gpu_beside(gpu, tiny):
-    """As in `eval`, whose large products go to a GPU. Every candidate is selected."""
+def test_known_tokens_take_their_steps_beside_a_gpu_and_on_it(gpu, tiny):
+    """As in `eval -ngl`. Every candidate is selected."""
     sfi = sfi_gguf.SfiConfig(recent=16, min_selected=229, max_selected=229, echo=0, min_span=64, max_span=64)
     tokens = random_tokens(300)
 
@@ -145,9 +145,9 @@ def test_a_batch_of_steps_needs_its_cache_in_host_memory_but_may_use_a_gpu_besid
         assert sum(fast) == 50
         return rows
 
-    np.testing.assert_allclose(steps(), steps(op_offload=False), atol=0.05 if REAL_GPU else 0.02)
-    with pytest.raises(RuntimeError, match="steps that were planned"):
-        steps(**ALL)
+    expected = steps()
+    for n_gpu_layers in (1, -1):
+        np.testing.assert_allclose(steps(n_gpu_layers=n_gpu_layers), expected, atol=0.05 if REAL_GPU else 0.02)
 
 
 def test_a_shifted_cache_goes_to_flash_attention(model):
@@ -193,12 +193,53 @@ def test_q4_0_on_a_gpu_runs_as_stock(model, caplog):
         (Fault.RUN_FAILS, "self-check"),
         (Fault.TOO_OLD, "compute capability 7.5"),
         (Fault.NO_FLASH, "no flash attention"),
-        (Fault.NO_OP, "only on CPUs and on CUDA"),
+        (Fault.NO_ROW_LISTS, "no list of rows; SFI runs with no GPU layers (-ngl 0)"),
+        (Fault.WRONG_ROW_LISTS, "self-check"),
     ],
 )
 def test_a_gpu_that_is_not_fit_runs_as_stock(gpu, model, caplog, fault, cause):
     gpu.fault = fault
     assert_runs_as_stock(caplog, model(**ALL), model(sfi=None, **ALL), cause)
+
+
+@needs_emulator
+@pytest.mark.parametrize("config", [SMALL, SCOUTING], ids=["frozen", "scouting"])
+def test_a_gpu_without_the_op_gets_the_portable_form_and_copies_only_its_inputs(gpu, model, config):
+    gpu.fault = Fault.NO_OP
+    llm = model(sfi=config, n_batch=32, n_ctx=2048, **ALL)
+    gpu.n_allocations = 0
+    llm.eval(random_tokens(2000))
+    for kind in ("slow", "fast", "fast"):
+        gpu.bytes_moved = 0
+        assert step(llm, 300) == kind
+        assert gpu.bytes_moved < (50_000 if kind == "slow" else 12_000)  # one layer's K is 512,000
+    assert (llm.sfi_stats.kernel, gpu.n_allocations) == ("portable", 0)
+
+
+@needs_emulator
+def test_with_no_gpu_layers_a_gpu_gets_no_memory_and_no_work(gpu, tiny, model):
+    gpu.n_allocations = gpu.n_flash = gpu.bytes_moved = 0
+    run(model(n_gpu_layers=0), random_tokens(103), 100)
+    with sfi_gguf.Model(tiny(), n_gpu_layers=0) as chat:
+        chat.complete(random_tokens(100), max_tokens=2).result()
+    assert (gpu.n_allocations, gpu.n_flash, gpu.bytes_moved) == (0, 0, 0)
+
+
+@needs_emulator
+@pytest.mark.parametrize(("fault", "cause"), [(Fault.NO_IMAGE, "CUDAARCHS"), (Fault.OLD_DRIVER, "update the driver")])
+def test_a_gpu_on_which_no_kernel_would_start_is_left_for_the_cpu(gpu, model, caplog, fault, cause):
+    gpu.fault, gpu.n_allocations = fault, 0
+    unused_gpu.notice_unused_gpu.cache_clear()
+    assert model(**ALL).sfi_stats.kernel == native.kernel_name().decode()
+    assert (backend.gpus(), gpu.n_allocations) == ([], 0)
+    assert ["Emulated is not used" in message and cause in message for message in caplog.messages] == [True]
+
+
+@needs_emulator
+def test_an_integrated_gpu_counts(gpu, model):
+    gpu.integrated = True
+    assert [(found.name, found.integrated) for found in backend.gpus()] == [("Emulated", True)]
+    assert model(**ALL).sfi_stats.kernel == "cuda"
 
 
 @needs_emulator

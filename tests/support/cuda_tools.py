@@ -89,13 +89,18 @@ def runner_command():
     return [*([] if REAL_GPU == "1" else shlex.split(REAL_GPU)), build_with_nvcc()[0]]
 
 
-Fault = IntEnum("Fault", "NONE WRONG_OUTPUT NAN_OUTPUT WRONG_ROW STALE_PACK RUN_FAILS TOO_OLD NO_FLASH NO_OP", start=0)
+Fault = IntEnum(
+    "Fault",
+    "NONE WRONG_OUTPUT NAN_OUTPUT WRONG_ROW STALE_PACK RUN_FAILS TOO_OLD NO_FLASH NO_OP NO_ROW_LISTS WRONG_ROW_LISTS "
+    "NO_IMAGE OLD_DRIVER",
+    start=0,
+)
 
 
 class Controls(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("capacity", "fault", "in_use", "n_allocations", "bytes_moved", "n_steps", "n_flash")
+        for name in ("capacity", "fault", "integrated", "in_use", "n_allocations", "bytes_moved", "n_steps", "n_flash")
     )
 
 

@@ -82,6 +82,14 @@ def scout_guesses(q, keys, n_candidates, *, scale, softcap=0.0, cuda=False):
     return *(softcap * np.tanh(x / softcap) if softcap else x), units
 
 
+def span_grades(q, keys, echo, *, scale):
+    """The portable scout's. q: [1][heads][d], keys: the candidates, echo: spans of them -> [KV heads][spans]"""
+    codes = keys.reshape(-1, 4, *keys.shape[1:]).mean(1)
+    is_echo = np.isin(np.arange(len(codes)), echo)
+    shares = softmax(logits(q, codes, scale)[0] + is_echo)
+    return shares.reshape(keys.shape[1], -1, len(codes)).max(1) + is_echo
+
+
 def need(lost):
     """From the share of a head's attention that went to candidates that are not selected."""
     return 0.05 + np.sqrt(lost)

@@ -98,7 +98,14 @@ inline int __clz(int x) { return x ? __builtin_clz(unsigned(x)) : 32; }
 
 // The host's side. There is one stream, and it runs each launch at once unless it is capturing.
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorStreamCaptureUnsupported };
+enum cudaError_t {
+    cudaSuccess,
+    cudaErrorInvalidConfiguration,
+    cudaErrorStreamCaptureUnsupported,
+    cudaErrorNoKernelImageForDevice,
+    cudaErrorInvalidDeviceFunction,
+    cudaErrorUnsupportedPtxVersion
+};
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal };
 
@@ -121,6 +128,14 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t * config, void (*kernel)
 }
 
 const char * cudaGetErrorString(cudaError_t error);
+
+// What loading any kernel gives.
+inline cudaError_t emulated_load_error = cudaSuccess;
+
+struct cudaFuncAttributes {};
+
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *, void (*)()) { return emulated_load_error; }
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 
 cudaError_t cudaMalloc(void ** memory, size_t size);
 cudaError_t cudaFree(void * memory);

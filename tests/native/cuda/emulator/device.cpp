@@ -8,6 +8,7 @@
 struct Controls {
     int64_t capacity; // bytes
     int64_t fault;    // a Fault
+    int64_t integrated;
 
     int64_t in_use;
     int64_t n_allocations;
@@ -16,7 +17,21 @@ struct Controls {
     int64_t n_flash;     // runs of flash attention
 };
 
-enum Fault { kNone, kWrongOutput, kNanOutput, kWrongRow, kStalePack, kRunFails, kTooOld, kNoFlash, kNoOp };
+enum Fault {
+    kNone,
+    kWrongOutput,
+    kNanOutput,
+    kWrongRow,
+    kStalePack,
+    kRunFails,
+    kTooOld,
+    kNoFlash,
+    kNoOp,
+    kNoRowLists,
+    kWrongRowLists,
+    kNoImage,
+    kOldDriver
+};
 
 extern "C" {
 Controls emulated_gpu{};
@@ -69,7 +84,7 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
 bool supports_op(ggml_backend_dev_t, const ggml_tensor * node) {
     switch (node->op) {
         case GGML_OP_SFI_ATTN: return gpu.fault != kTooOld && sfi::cuda::supports(node);
-        case GGML_OP_FLASH_ATTN_EXT: return gpu.fault != kNoFlash;
+        case GGML_OP_FLASH_ATTN_EXT: return gpu.fault != kNoFlash && !(node->src[5] && gpu.fault == kNoRowLists);
         default: return true;
     }
 }
@@ -113,6 +128,9 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
                                                                       &one) != GGML_STATUS_SUCCESS) {
             return GGML_STATUS_FAILED;
         }
+        if (node->op == GGML_OP_FLASH_ATTN_EXT && node->src[5] && gpu.fault == kWrongRowLists) {
+            *static_cast<float *>(node->data) += 0.1f;
+        }
     }
     return GGML_STATUS_SUCCESS;
 }
@@ -134,13 +152,22 @@ ggml_backend_t start(ggml_backend_dev_t, const char *) {
     return new ggml_backend{&guid, backend, &device, lender};
 }
 
+const char * probe(ggml_backend_dev_t) {
+    emulated_load_error = gpu.fault == kNoImage     ? cudaErrorNoKernelImageForDevice
+                          : gpu.fault == kOldDriver ? cudaErrorUnsupportedPtxVersion
+                                                    : cudaSuccess;
+    return sfi::cuda::probe();
+}
+
 void describe_device() {
     ggml_backend_device_i & d = device.iface;
 
     d.get_name        = [](ggml_backend_dev_t) { return "Emulated"; };
     d.get_description = d.get_name;
-    d.get_type        = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
-    d.get_memory      = [](ggml_backend_dev_t, size_t * free, size_t * total) {
+    d.get_type        = [](ggml_backend_dev_t) {
+        return gpu.integrated ? GGML_BACKEND_DEVICE_TYPE_IGPU : GGML_BACKEND_DEVICE_TYPE_GPU;
+    };
+    d.get_memory = [](ggml_backend_dev_t, size_t * free, size_t * total) {
         *free  = size_t(gpu.capacity - gpu.in_use);
         *total = size_t(gpu.capacity);
     };
@@ -174,7 +201,8 @@ extern "C" ggml_backend_reg_t ggml_backend_init() {
     registry.iface.get_device_count = [](ggml_backend_reg_t) { return size_t(1); };
     registry.iface.get_device       = [](ggml_backend_reg_t, size_t) { return &device; };
     registry.iface.get_proc_address = [](ggml_backend_reg_t, const char * name) {
-        return gpu.fault == kNoOp ? nullptr : sfi::cuda::proc_address(name);
+        const bool has_op = gpu.fault != kNoOp && gpu.fault != kNoRowLists && gpu.fault != kWrongRowLists;
+        return has_op ? sfi::cuda::proc_address(name, probe) : nullptr;
     };
     return &registry;
 }

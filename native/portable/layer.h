@@ -1,0 +1,69 @@
+// Builds one layer's part of a step's graph. Comments give shapes as ggml does not: the fastest index is last.
+//
+//   attend.cpp    the kinds of step, and a fast step's list of rows
+//   selector.cpp  a slow step's selection
+//   scout.cpp     a slow step's codes, and a fast step's spans
+#pragma once
+
+#include "inputs.h"
+#include "state.h"
+
+namespace sfi::portable {
+
+// A layer adds at most this many tensors to a graph.
+constexpr int count_tensors(int n_head_kv) { return 192 + 12 * n_head_kv; }
+
+// Flash attention over a list of rows for each KV head. `rows` and `mask` are [n_head_kv][n] and [n_head_kv][1][1][n].
+ggml_tensor * attend_to_rows(ggml_context * context, const Shape & s, ggml_tensor * q, ggml_tensor * k, ggml_tensor * v,
+                             ggml_tensor * sink_logits, ggml_tensor * rows, ggml_tensor * mask);
+
+struct Layer {
+    ggml_context *     context;
+    ggml_cgraph *      graph;
+    ggml_backend_dev_t device;
+    Inputs &           inputs;
+    const State &      state;
+    const Shape        s;
+    const Form         form;
+
+    ggml_tensor * q;           // [1][n_head][d_k]
+    ggml_tensor * k;           // [n_kv][n_head_kv][d_k], contiguous
+    ggml_tensor * v;           // [n_kv][n_head_kv][d_v], contiguous
+    ggml_tensor * sink_logits; // [n_head] or null
+
+    // Adds the step to the graph, and returns a fast step's output, [n_head * d_v]. The other kinds read every row, so
+    // their output is left to the caller's flash attention, and this is null.
+    ggml_tensor * build() const;
+
+  private:
+    ggml_tensor * store_query() const;
+    ggml_tensor * shared_rows() const;
+    ggml_tensor * list_mask() const;
+
+    void          select() const;
+    ggml_tensor * score_keys(ggml_tensor * probes) const;
+    ggml_tensor * candidates_mask(Inputs::Extent extent) const;
+    ggml_tensor * prior() const;
+    ggml_tensor * refined(ggml_tensor * roots) const;
+    ggml_tensor * looking_ahead(ggml_tensor * z) const;
+    void          hold(ggml_tensor * rows) const;
+
+    void          update_codes() const;
+    ggml_tensor * scout() const;
+
+    // The ids of the rows in runs of `length`. `runs` is [n_head_kv][n], and so the result [n_head_kv][length * n],
+    // f32.
+    ggml_tensor * ids_of(ggml_tensor * runs, int length) const;
+
+    // Calls f(rows, keys) with [rows][n_head_kv * d_k] in f32: in few parts, but too small to need much memory.
+    template <class F> void for_each_part_of_k(Range rows, F f) const {
+        const int size = round_up(std::max(ceil_div(rows.size(), 8), 4096), kCodeRows);
+        for (int begin = rows.begin; begin < rows.end; begin += size) {
+            const Range   part{begin, std::min(begin + size, rows.end)};
+            ggml_tensor * keys = ggml_view_2d(context, k, s.n_head_kv * s.d_k, part.size(), k->nb[2], begin * k->nb[2]);
+            f(part, ggml_cast(context, keys, GGML_TYPE_F32));
+        }
+    }
+};
+
+} // namespace sfi::portable

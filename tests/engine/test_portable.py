@@ -1,0 +1,186 @@
+"""The portable form of the op: forced on the CPU, and again on a Vulkan device when test_vulkan.py runs this file."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny_models
+from engine_tools import SCOUTING, SMALL, Watched, load, logits, random_tokens, run, step
+from hypothesis import HealthCheck, given, settings
+from portable_tools import ON_VULKAN, WatchedPortable
+from test_staleness import ACTIONS, follow
+
+import sfi_gguf
+from sfi_gguf import InputError, SfiConfig
+from sfi_gguf.engine import native
+
+Q8_0 = {"type_k": sfi_gguf.GGML_TYPE_Q8_0, "type_v": sfi_gguf.GGML_TYPE_Q8_0}
+KV_TYPES = pytest.mark.parametrize("kv", [{}, Q8_0], ids=["f16", "q8_0"])
+FROZEN = replace(SMALL, pool=0, queries=1)  # the reference knows which queries such a selection heard
+CONFIGS = pytest.mark.parametrize("config", [FROZEN, SCOUTING], ids=["frozen", "scouting"])
+
+
+@pytest.fixture
+def portable(monkeypatch):
+    """Loads a model on that form. Other models stay on the CPU op."""
+
+    def load_portable(path, cls=WatchedPortable, **options):
+        with monkeypatch.context() as patch:
+            patch.setenv(native.OP_VARIABLE, "auto" if ON_VULKAN else "portable")
+            llm = load(path, cls, **{"n_gpu_layers": -1 if ON_VULKAN else 0, **options})
+        assert llm.sfi_stats.reason is None or options["sfi"] is None
+        return llm
+
+    return load_portable
+
+
+def take_checked_steps(llm, tokens):
+    """Returns the echo rows that they had."""
+    n_echo = 0
+    for token in tokens:
+        llm.calls.clear()
+        assert (step(llm, token) == "fast") == (llm.check_calls() > 0)
+        n_echo += llm.last_step().n_echo
+    return n_echo
+
+
+@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+@KV_TYPES
+@CONFIGS
+def test_each_family_takes_steps_that_equal_the_reference_on_the_device(portable, tiny, family, kv, config):
+    llm, tokens = portable(tiny(family), sfi=config, **kv), random_tokens(262)
+    llm.eval(tokens[:248])
+    assert take_checked_steps(llm, tokens[248:]) > 0  # past row 256, where the graphs are built again
+    stats = llm.sfi_stats
+    assert (stats.kernel, stats.fast_steps + stats.slow_steps) == ("portable", 14)
+    assert stats.slow_steps >= 2
+    assert stats.fast_steps >= 10
+    assert stats.rows_read_share < 0.5
+    if ON_VULKAN:
+        assert set(llm.on_host) == {"GET_ROWS"}  # of the token's embedding, as in stock
+        assert llm.on_host["GET_ROWS"] <= 2 * 15
+
+
+@pytest.mark.parametrize("spec", [{"head_size": 80}, {"n_head": 3, "n_head_kv": 3}, {"n_head": 12, "n_head_kv": 1}])
+@CONFIGS
+def test_odd_shapes_of_heads(portable, tiny, spec, config):
+    llm, tokens = portable(tiny(**spec), sfi=replace(config, sink=3)), random_tokens(205)
+    llm.eval(tokens[:201])
+    take_checked_steps(llm, tokens[201:])
+    assert llm.sfi_stats.fast_steps == 3
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@KV_TYPES
+def test_the_published_selector_equals_its_reference(portable, tiny, family, kv):
+    llm, tokens = portable(tiny(family), sfi=replace(FROZEN, refine=True, look_ahead=0), **kv), random_tokens(212)
+    llm.eval(tokens[:200])
+    take_checked_steps(llm, tokens[200:])
+
+
+@pytest.mark.parametrize("config", [replace(FROZEN, refine=True), SCOUTING], ids=["frozen", "scouting"])
+def test_a_long_cache_is_read_in_parts_and_recent_outgrows_its_list(portable, tiny, config):
+    llm = portable(tiny(), sfi=replace(config, recent=195 if config.scout else 222), n_ctx=4608)
+    assert native.fill_cache(llm.ctx, 4400)
+    llm.n_tokens, llm.input_ids[:4400] = 4400, random_tokens(4400)
+    take_checked_steps(llm, random_tokens(9))
+    assert llm.sfi_stats.fast_steps >= 7
+
+
+def test_selections_pool_the_queries_that_the_cpu_op_pools(portable, tiny):
+    config, tokens = replace(SMALL, pool=10, queries=7, min_span=20, max_span=20), random_tokens(221)
+
+    def selections(llm):
+        for batch in (tokens[:155], tokens[155:195], tokens[195:200]):
+            llm.eval(batch)
+        for token in tokens[200:]:
+            if step(llm, token) == "slow":
+                yield [np.isin(range(221), rows) for rows in llm.selected(0, 2)]
+
+    got, expected = (
+        np.array([*selections(llm)]) for llm in (portable(tiny(), sfi=config), load(tiny(), Watched, sfi=config))
+    )
+    assert expected.sum() == 2 * 2 * 24
+    assert (got & expected).sum() >= expected.sum() - 2  # ties are near
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "lfm2"])
+@CONFIGS
+@settings(max_examples=4 if ON_VULKAN else 8, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(actions=ACTIONS)
+@pytest.mark.slow
+def test_any_history_leaves_the_steps_equal_to_the_reference(portable, tiny, family, config, actions):
+    follow(portable(tiny(family), sfi=replace(config, min_span=500, max_span=500), n_ctx=1024), family, actions)
+
+
+def test_the_codes_of_whole_blocks_follow_a_rewritten_cache(portable, tiny):
+    llm = portable(tiny(), sfi=SCOUTING, n_ctx=1024)
+    for seed, n_kept in enumerate((0, 300)):
+        llm.n_tokens = n_kept
+        llm.eval(random_tokens(600 - n_kept, seed))
+        take_checked_steps(llm, [300, 301])
+
+
+def test_dense_steps_and_a_shifted_cache_give_stocks_logits(portable, tiny):
+    results = []
+    for sfi in (SfiConfig(), None):
+        llm = portable(tiny(), sfi_gguf.Llama, sfi=sfi, flash_attn=True)
+        before = run(llm, random_tokens(200), 196)
+        llm._ctx.kv_cache_seq_rm(0, 10, 60)
+        llm._ctx.kv_cache_seq_shift(0, 60, -1, -50)
+        llm.n_tokens = 150
+        results.append(np.concatenate([before, run(llm, random_tokens(5, seed=1), 1)]))
+    np.testing.assert_allclose(*results, atol=5e-3)
+
+
+@pytest.mark.skipif(not ON_VULKAN, reason="needs a GPU")
+@CONFIGS
+def test_a_model_split_between_gpu_and_cpu_takes_fast_steps_in_every_layer(portable, tiny, config):
+    class Both(WatchedPortable):
+        def on_node(self, op, node):
+            self.n_native += op == "SFI_ATTN" and not node.src[3]
+            return super().on_node(op, node)
+
+    llm = portable(tiny(), Both, sfi=config, n_gpu_layers=2)
+    llm.n_native = 0
+    llm.eval(random_tokens(200))
+    take_checked_steps(llm, [300, 301, 302])
+    assert (llm.n_native, llm.sfi_stats.fast_steps) == (3, 2)
+    assert llm.sfi_stats.kernel == f"portable+{native.kernel_name().decode()}"
+    assert llm.sfi_stats.rows_read < 201 + 2 * 100
+
+
+@pytest.mark.skipif(not ON_VULKAN, reason="needs a GPU")
+def test_a_cache_that_the_device_cannot_bind_runs_as_stock_and_says_why(tiny):
+    """lavapipe takes no tensor of over 128 MiB."""
+    llm = load(tiny(n_head=4, n_head_kv=4, head_size=128, n_layer=1), n_ctx=140_000, n_gpu_layers=-1, n_batch=8)
+    assert "too long" in llm.sfi_stats.reason
+    assert np.isfinite(run(llm, random_tokens(4), 3)).all()
+
+
+@KV_TYPES
+def test_a_real_model_takes_steps_that_equal_the_reference(portable, granite, kv):
+    """The CPU reads the prompt, since a software GPU would take minutes."""
+    config = SfiConfig(recent=32, min_selected=64, max_selected=64, echo=32, scout=32)
+    reader = load(granite, sfi=config, n_ctx=1024, **kv)
+    tokens = reader.tokenize(" ".join(f"Locker {i} holds {i * 7919 % 1000} coins." for i in range(60)).encode())
+    reader.eval(tokens[:-4])
+    llm = portable(granite, sfi=config, n_ctx=1024, **kv)
+    llm.load_state(reader.save_state())
+    take_checked_steps(llm, tokens[-4:])
+    assert llm.sfi_stats.fast_steps == 3
+    assert not ON_VULKAN or set(llm.on_host) == {"GET_ROWS"}
+    assert logits(llm).argmax() == run(reader, tokens[-4:], 1)[-1].argmax()
+
+
+def test_it_makes_no_drafts_and_reads_prompts_densely(portable, tiny):
+    llm = portable(tiny(), sfi_gguf.Llama, sfi=SfiConfig(), n_ctx=4096)
+    assert "CPU op" in llm.sfi_stats.draft_reason
+    assert not llm._context.sparse_positions(4000)
+    assert load(tiny(), n_ctx=4096)._context.sparse_positions(4000)
+
+
+def test_an_unknown_op_is_refused_by_name(tiny, monkeypatch):
+    monkeypatch.setenv(native.OP_VARIABLE, "vulkan")
+    with pytest.raises(InputError, match="SFI_GGUF_OP must be auto or portable, not 'vulkan'"):
+        sfi_gguf.Model(tiny())
