@@ -40,6 +40,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("-n", "--tokens", type=options.positive_int, default=500, metavar="N", help="steps in a turn (default: 500)")
     add("--rounds", type=options.positive_int, default=2, metavar="N", help="turns for each engine (default: 2)")
     add("-t", "--threads", type=options.thread_count, metavar="N", help="default: the performance cores")
+    options.add_measured_gpu_layers(parser)
     add("--json", action="store_true", help="print JSON, not a table")
     add("--plot", type=_plot_path, metavar="FILE", help="also draw speed against depth (.png, .svg or .pdf)")
     parser.set_defaults(run=run)
@@ -53,8 +54,8 @@ def _plot_path(text: str) -> Path:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.tasks and (args.model is None or args.plot):
-        raise InputError("--tasks needs a real MODEL, and draws no --plot")
+    if args.tasks and (args.model is None or args.plot or args.gpu_layers):
+        raise InputError("--tasks needs a real MODEL and the CPU, since a GPU makes no drafts, and draws no --plot")
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib: pip install matplotlib")
 

@@ -9,7 +9,7 @@ from sfi_gguf.cli.terminal import printable, progress_bar
 
 TASKS = (
     "prose", "code", "quote", "rename", "needle", "multi-key", "multi-value", "json", "paraphrase", "later-turn",
-    "commonest", "chain", "long-reply",
+    "commonest", "chain", "sources", "long-reply",
 )  # fmt: skip
 POLICIES = (
     "paper", "default", "fast", "paper-matched", "cut", "paper-cut", "no-sparse-reading", "no-scout", "no-echo",
@@ -25,7 +25,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
         epilog="fast is --attention fast. "
         "cut is the default with the share of the rows that it has at 32k. paper-matched and paper-cut give the "
         "published method the budget of default and of cut. q8_0 and q4_0 are the default over a quantized KV cache. "
-        "Each no-PART is the default without that part. no-scout is what a GPU runs, so it also reads densely, "
+        "Each no-PART is the default without that part. no-scout also reads densely, "
         "and no-prompt-pool is relative to that. Ctrl-C prints what has been measured so far.",
     )
     add = parser.add_argument
@@ -44,6 +44,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--tokens", type=options.int_between(1, 1000), default=200, metavar="N", help="to continue (default: 200)")
     add("--reply", type=options.int_between(200, 65536), default=2600, metavar="N", help="long reply (default: 2600)")
     add("-t", "--threads", type=options.thread_count, metavar="N", help="default: the performance cores")
+    options.add_measured_gpu_layers(parser)
     add("--no-cache", action="store_true", help="do not keep the documents' KV on disk (up to 10 GB)")
     add("--json", action="store_true", help="print JSON, not a table")
     parser.set_defaults(run=run)

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from sfi_gguf import __version__
-from sfi_gguf.cli import bench, cache, chat, eval, file_flags, info, list_models, pull, remove, serve, windows
+from sfi_gguf.cli import bench, cache, chat, check, eval, file_flags, info, list_models, pull, remove, serve, windows
 from sfi_gguf.cli.terminal import notices_shown, tell
 from sfi_gguf.errors import SfiError
 
-COMMANDS = (chat, serve, pull, list_models, remove, info, cache, bench, eval)
+COMMANDS = (chat, serve, pull, list_models, remove, info, cache, check, bench, eval)
 _OLLAMA_NAMES = {"run": "chat", "ls": "list", "show": "info", "help": "--help"}
 
 

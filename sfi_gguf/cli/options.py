@@ -39,6 +39,16 @@ thread_count = int_between(1, 512)  # GGML_MAX_N_THREADS
 seed = int_between(0, 2**32 - 2)  # the next one tells llama.cpp to pick its own
 
 
+def add_measured_gpu_layers(parser: argparse.ArgumentParser) -> None:
+    """A measurement is on the CPU unless it is told otherwise, and never chooses a number itself."""
+
+    def layers(text: str) -> int:
+        return -1 if text == "all" else int_between(-1, 2**31 - 1)(text)
+
+    parser.add_argument("-ngl", "--gpu-layers", "--n-gpu-layers", type=layers, default=0,
+        metavar="N", help="layers on the GPU, for every engine: a number, or all (default: 0)")  # fmt: skip
+
+
 def or_default(parse: Callable[[str], T], *spellings: str) -> Callable[[str], T | None]:
     """None for llama.cpp's ways of asking for the default, such as -1."""
     return lambda text: None if text in spellings else parse(text)

@@ -54,6 +54,12 @@ def cpu_variant() -> str:
     return forced
 
 
+def built() -> list[str]:
+    """The back ends in this install, whether or not they can start here."""
+    names = {path.stem.split("-")[2] for path in libggml_base_path.glob("*sfi-ggml-*")}
+    return sorted(names - {"base"})
+
+
 def gpus() -> list[Gpu]:
     """The GPUs that a model would use. Asking wakes them, and may take some of their memory."""
     return [gpu for gpu in all_gpus() if not gpu.problem]

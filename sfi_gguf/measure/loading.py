@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
+from sfi_gguf.engine import backend
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.host import ram
@@ -26,13 +27,23 @@ def check_memory(
     model: Path, config: ContextConfig, depth: int, kv_types: Iterable[str], n_gpu_layers: int = 0
 ) -> None:
     """Raises InputError where a context of each type would not fit, all at once."""
+    gpus = backend.gpus() if n_gpu_layers else []
+    if n_gpu_layers and not gpus:
+        raise InputError("there is no GPU that this build can use; see `sfi-gguf check`, or leave -ngl out")
     with closing(Footprints(model, config)) as footprints:
         found = [footprints.measure(KvTypes(name, name), n_gpu_layers) for name in kv_types]
-    needed, available = sum(footprint.of_context(depth).host for footprint in found), ram().available
+    host, on_gpu = (sum(footprint.of_context(depth)[i] for footprint in found) for i in range(2))
+    weights, available = found[0].weights, ram().available
+    if any(gpu.integrated for gpu in gpus):
+        host, available = host + on_gpu, available - weights.gpu
     # Weights are mapped, so a model larger than memory runs.
-    free = max(max(available - found[0].weights.host, available // 8) - _HEADROOM, 0)
-    if needed > free:
+    _check(depth, host, max(available - weights.host, available // 8) - _HEADROOM, "--depth")
+    _check(depth, on_gpu, sum(gpu.free for gpu in gpus) - weights.gpu, "--depth or -ngl", " of the GPU")
+
+
+def _check(depth: int, needed: int, free: int, flags: str, where: str = "") -> None:
+    if needed > (free := max(free, 0)):
         raise InputError(
-            f"{depth:,} tokens need {needed / 1e9:,.1f} GB beside the model, and {free / 1e9:,.1f} GB is "
-            f"free, enough for {depth * free // needed:,}; use a smaller --depth"
+            f"{depth:,} tokens need {needed / 1e9:,.1f} GB{where} beside the model, and {free / 1e9:,.1f} GB is "
+            f"free, enough for {depth * free // needed:,}; use a smaller {flags}"
         )

@@ -27,11 +27,19 @@ def portable(monkeypatch):
     def load_portable(path, cls=WatchedPortable, **options):
         with monkeypatch.context() as patch:
             patch.setenv(native.OP_VARIABLE, "auto" if ON_VULKAN else "portable")
-            llm = load(path, cls, **{"n_gpu_layers": -1 if ON_VULKAN else 0, **options})
+            llm = load(path, cls, n_threads=1, n_threads_batch=1, **{"n_gpu_layers": -ON_VULKAN, **options})
         assert llm.sfi_stats.reason is None or options["sfi"] is None
         return llm
 
     return load_portable
+
+
+def read(llm, tokens):
+    """A software GPU compiles a prompt's shaders for half a minute, for each shape and type. So the CPU reads it."""
+    params = llm.context_params
+    reader = load(llm.model_path, n_ctx=llm.n_ctx(), n_threads_batch=1, type_k=params.type_k, type_v=params.type_v)
+    reader.eval(tokens)
+    llm.load_state(reader.save_state())
 
 
 def take_checked_steps(llm, tokens):
@@ -49,7 +57,7 @@ def take_checked_steps(llm, tokens):
 @CONFIGS
 def test_each_family_takes_steps_that_equal_the_reference_on_the_device(portable, tiny, family, kv, config):
     llm, tokens = portable(tiny(family), sfi=config, **kv), random_tokens(262)
-    llm.eval(tokens[:248])
+    read(llm, tokens[:248])
     assert take_checked_steps(llm, tokens[248:]) > 0  # past row 256, where the graphs are built again
     stats = llm.sfi_stats
     assert (stats.kernel, stats.fast_steps + stats.slow_steps) == ("portable", 14)
@@ -61,11 +69,12 @@ def test_each_family_takes_steps_that_equal_the_reference_on_the_device(portable
         assert llm.on_host["GET_ROWS"] <= 2 * 15
 
 
+@pytest.mark.skipif(ON_VULKAN, reason="each shape would take shaders of its own")
 @pytest.mark.parametrize("spec", [{"head_size": 80}, {"n_head": 3, "n_head_kv": 3}, {"n_head": 12, "n_head_kv": 1}])
 @CONFIGS
 def test_odd_shapes_of_heads(portable, tiny, spec, config):
     llm, tokens = portable(tiny(**spec), sfi=replace(config, sink=3)), random_tokens(205)
-    llm.eval(tokens[:201])
+    read(llm, tokens[:201])
     take_checked_steps(llm, tokens[201:])
     assert llm.sfi_stats.fast_steps == 3
 
@@ -74,7 +83,7 @@ def test_odd_shapes_of_heads(portable, tiny, spec, config):
 @KV_TYPES
 def test_the_published_selector_equals_its_reference(portable, tiny, family, kv):
     llm, tokens = portable(tiny(family), sfi=replace(FROZEN, refine=True, look_ahead=0), **kv), random_tokens(212)
-    llm.eval(tokens[:200])
+    read(llm, tokens[:200])
     take_checked_steps(llm, tokens[200:])
 
 
@@ -160,7 +169,6 @@ def test_a_cache_that_the_device_cannot_bind_runs_as_stock_and_says_why(tiny):
 
 @KV_TYPES
 def test_a_real_model_takes_steps_that_equal_the_reference(portable, granite, kv):
-    """The CPU reads the prompt, since a software GPU would take minutes."""
     config = SfiConfig(recent=32, min_selected=64, max_selected=64, echo=32, scout=32)
     reader = load(granite, sfi=config, n_ctx=1024, **kv)
     tokens = reader.tokenize(" ".join(f"Locker {i} holds {i * 7919 % 1000} coins." for i in range(60)).encode())

@@ -1,19 +1,21 @@
 """Looks inside the portable form of the op, on any back end. With SFI_TEST_VULKAN set, tests run it on that GPU."""
 
 import ctypes
+import math
 import os
 from collections import Counter
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gguf
 import numpy as np
 import reference
-from engine_tools import COMPUTE, Watched, _Tensor
+from engine_tools import COMPUTE, Watched, _Tensor, load
 from kernel_runner import FAST, SLOW, Step
 
 import sfi_gguf
 from sfi_gguf.engine import native
+from sfi_gguf.policy import Kind
 
 ON_VULKAN = bool(os.environ.get("SFI_TEST_VULKAN"))
 SPAN = 4
@@ -23,6 +25,7 @@ _op_name = ctypes.CFUNCTYPE(c_char_p, c_int)(("ggml_op_name", _base))
 _buffer_name = ctypes.CFUNCTYPE(c_char_p, c_void_p)(("ggml_backend_buffer_name", _base))
 n_bytes = ctypes.CFUNCTYPE(c_size_t, c_void_p)(("ggml_nbytes", _base))
 _get = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_size_t, c_size_t)(("ggml_backend_tensor_get", _base))
+_KV_NAMES = (b"cache_k", b"cache_v", b"sfi_codes")
 _VIEWS = {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"}
 
 
@@ -160,3 +163,42 @@ class WatchedPortable(Traced):
         grades = reference.span_grades(call.q, call.k[first * SPAN : end * SPAN], echo, scale=call.options["scale"])
         n = min(-(-(s.n_selected + 2 * s.n_scout) // SPAN), end - first)
         reference.assert_best(np.array([np.flatnonzero(found) for found in spans.all(2)]), np.log(grades), n, 0.1)
+
+
+class Counted(Traced):
+    """Counts ops, and the bytes that they read of caches and codes. Flash attention skips the rows under its mask."""
+
+    n_ops = n_bytes = 0
+
+    def on_node(self, op, node):
+        self.n_ops += 1
+        if op not in ("FLASH_ATTN_EXT", "SET_ROWS"):
+            sources = [source for source in node.src if source and base_of(source).name.startswith(_KV_NAMES)]
+            self.n_bytes += sum(map(_dense_bytes, sources))
+        return op == "FLASH_ATTN_EXT"
+
+    def after_node(self, pointer):
+        k, v, mask = pointer.contents.src[1:4]
+        self.n_bytes += int((values(mask) == 0).sum()) * (_dense_bytes(k) + _dense_bytes(v)) // k.contents.ne[1]
+
+
+def _dense_bytes(pointer):
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(pointer.contents.type)]
+    return math.prod(pointer.contents.ne) // block * size
+
+
+def count_steps(path, config, n_rows, **options):
+    """{the kind of step: (ops, bytes)} in a cache of random rows. A reply's first slow step does more than the rest."""
+    config = config and replace(config, scout=int(config.scout), min_span=3, max_span=3)
+    llm = load(path, Counted, sfi=config, n_ctx=n_rows, n_batch=8, flash_attn=True, **options)
+    llm.n_tokens = n_rows - 8
+    assert native.fill_cache(llm.ctx, llm.n_tokens)
+    llm.input_ids[: llm.n_tokens] = np.random.default_rng(0).integers(300, 380, llm.n_tokens)
+    counts = {}
+    for name in ("first slow", "fast", "fast", "slow") if config else ("dense",):
+        llm.n_ops = llm.n_bytes = 0
+        llm.eval([300])
+        assert not config or Kind(llm._context.status.last_kind).name.lower() in name
+        counts[name] = llm.n_ops, llm.n_bytes
+    llm.close()
+    return counts

@@ -12,6 +12,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from sfi_gguf.engine import backend, native
+from sfi_gguf.errors import InputError
+
 _BUFFER_BYTES = 1 << 30  # well beyond any cache
 
 
@@ -31,6 +34,20 @@ def read_bandwidth(threads: int) -> float:
             list(pool.map(np.max, parts))  # a vectorized loop that releases the GIL
             best = max(best, _BUFFER_BYTES / (time.perf_counter() - start))
     return best
+
+
+def gpu_names() -> str:
+    return ", ".join(f"{gpu.name} ({gpu.backend})" for gpu in backend.gpus())
+
+
+def read_gpu_bandwidth(_threads: int) -> float:
+    """The same for the first GPU and its own memory."""
+    backend.start()
+    with backend.logged():
+        bandwidth: float = native.measure_gpu_bandwidth()
+    if not bandwidth:
+        raise InputError("the GPU has not the 0.6 GB free that measuring its bandwidth takes")
+    return bandwidth
 
 
 def peak_memory() -> int:

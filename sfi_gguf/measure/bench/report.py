@@ -18,9 +18,15 @@ def _optional(value: float | None, spec: str) -> str:
     return "" if value is None else format(value, spec)
 
 
+def _device(report: dict[str, Any]) -> str:
+    if "gpu" in report:
+        return f"{report['gpu']}, {'all' if report['gpu_layers'] < 0 else report['gpu_layers']} layers"
+    return f"{report['cpu']}, {report['threads']} threads"
+
+
 def render(report: dict[str, Any]) -> str:
     lines = [
-        f"{report['model']} on {report['cpu']}, {report['threads']} threads, {report['kernel']} kernel, "
+        f"{report['model']} on {_device(report)}, {report['kernel']} kernel, "
         f"{report['bandwidth'] / 1e9:.1f} GB/s. {_HOW_DEEP[report['read']]}"
     ]
     heading = ["tok/s", "spread", "x stock", "limit", "of limit", "slow", "median ms", "p99 ms", "peak GB"]
@@ -105,7 +111,7 @@ def plot(report: dict[str, Any], path: Path) -> None:
     axes.set_xticks(depths, [f"{depth // 1024}k" if depth % 1024 == 0 else str(depth) for depth in depths])
     axes.set_ylim(bottom=0)
     axes.set(xlabel="tokens in the context", ylabel="tokens per second")
-    axes.set_title(f"{Path(report['model']).stem}, {report['threads']} threads of {report['cpu']}")
+    axes.set_title(f"{Path(report['model']).stem}, {_device(report)}")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path)

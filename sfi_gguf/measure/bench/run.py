@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from sfi_gguf.engine.config import ContextConfig
-from sfi_gguf.errors import SfiError
 from sfi_gguf.measure.bench import machine, timing
 from sfi_gguf.measure.bench.timing import Engine, Job, Timing
 from sfi_gguf.measure.eval.policies import AT_ANY_DEPTH
 from sfi_gguf.measure.loading import check_memory
+from sfi_gguf.measure.process import in_own_process
 from sfi_gguf.models import check_model
 from sfi_gguf.policy import Kind, SfiConfig
 
@@ -28,8 +25,6 @@ STOCK = (Engine("stock, flash attention off", None, flash_attn=False), Engine("s
 
 _STOCK_BATCH = 512  # llama.cpp's default
 _HOPELESS = 1.5  # a stock setting this much slower than the other in its first turn gets no more turns
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,16 +38,18 @@ class Benchmark:
     read: str  # which engines really read the prompt: "none", "ours" or "all"
     policies: tuple[str, ...] = ()  # beside the default and dense
     seconds: float = 3.0
+    gpu_layers: int = 0
 
     def reads(self, engine: Engine) -> bool:
         return self.read == "all" or (self.read == "ours" and engine.flash_attn)
 
     def config(self, engine: Engine) -> ContextConfig:
         """Ours is a chat's. Stock may hold a logit for each row, head and token of a batch, so its batch is cut."""
+        ours = ContextConfig(sfi=engine.sfi, n_threads=self.threads, on_gpu=self.gpu_layers != 0)
         if engine.sfi:
-            return ContextConfig(sfi=engine.sfi, n_threads=self.threads)
+            return ours
         n_batch = _STOCK_BATCH if self.reads(engine) else max([2, *self.batches])
-        return ContextConfig(sfi=None, n_threads=self.threads, n_batch=n_batch, flash_attn=engine.flash_attn)
+        return replace(ours, on_gpu=False, n_batch=n_batch, flash_attn=engine.flash_attn)  # on_gpu would turn it on
 
 
 def engines(kv_types: tuple[str, ...], policies: tuple[str, ...] = ()) -> list[Engine]:
@@ -73,7 +70,7 @@ def run(
     check_model(model)
     field = engines(benchmark.kv_types, benchmark.policies)
     for engine in field:
-        check_memory(model, benchmark.config(engine), max(benchmark.depths), [engine.kv_type])
+        check_memory(model, benchmark.config(engine), max(benchmark.depths), [engine.kv_type], benchmark.gpu_layers)
     n_turns = benchmark.rounds * (len(benchmark.depths) * len(field) + len(STOCK))
     turns_done = itertools.count()
 
@@ -90,24 +87,27 @@ def run(
                         text=text,
                         depth=depth,
                         config=benchmark.config(engine),
+                        gpu_layers=benchmark.gpu_layers,
                         steps=benchmark.tokens,
                         seconds=benchmark.seconds,
                         batches=batches if turn == 0 and not engine.is_sparse else (),
                         state_file=state_file if benchmark.reads(engine) else None,
                     )
-                    results[engine].append(_in_own_process(timing.run, job))
+                    results[engine].append(in_own_process(timing.run, job))
         for state_file in scratch.glob("*.kv"):
             state_file.unlink()
         return results
 
-    bandwidth = _in_own_process(machine.read_bandwidth, benchmark.threads)
+    read_bandwidth = machine.read_gpu_bandwidth if benchmark.gpu_layers else machine.read_bandwidth
+    bandwidth = in_own_process(read_bandwidth, benchmark.threads)
     base_seconds = min(1 / _speed(turns) for turns in take_turns(BASE_DEPTH, list(STOCK), ()).values())
     measured = {depth: take_turns(depth, field, benchmark.batches) for depth in benchmark.depths}
-    bandwidth = max(bandwidth, _in_own_process(machine.read_bandwidth, benchmark.threads))
+    bandwidth = max(bandwidth, in_own_process(read_bandwidth, benchmark.threads))
     return {
         "format_version": FORMAT_VERSION,
         "model": model.name,
         "cpu": machine.cpu_name(),
+        **({"gpu": machine.gpu_names(), "gpu_layers": benchmark.gpu_layers} if benchmark.gpu_layers else {}),
         "threads": benchmark.threads,
         "kernel": next(iter(measured[benchmark.depths[0]].values()))[0].kernel,
         "read": benchmark.read,
@@ -164,12 +164,3 @@ def _speed(turns: list[Timing]) -> float:
 
 def _is_hopeless(engine: Engine, results: dict[Engine, list[Timing]]) -> bool:
     return engine in STOCK and _HOPELESS * _speed(results[engine]) < max(_speed(results[other]) for other in STOCK)
-
-
-def _in_own_process(function: Callable[[Any], T], argument: Any) -> T:
-    """Two deep caches would not fit in memory, and a fresh process has its own peak."""
-    try:
-        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, argument).result()
-    except BrokenProcessPool as error:
-        raise SfiError("a benchmark process was killed, most likely for memory; use a smaller --depth") from error

@@ -21,6 +21,7 @@ class Shape:
     head_size: int = 128
     vocabulary: int = 151_936
     tied: bool = True  # the output matrix is the embedding matrix
+    sharpness: float = 1.0  # about the spread of qwen3's attention logits
 
 
 SHAPES = {
@@ -61,8 +62,9 @@ def write_model(path: Path, shape: Shape, text: str) -> Path:
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     rng = np.random.default_rng(0)
-    for dims in tensors.values():
-        writer.write_tensor_data(np.ones(dims, np.float32) if len(dims) == 1 else _random_matrix(rng, *dims))
+    for name, dims in tensors.items():
+        norm = shape.sharpness if "attn_q_norm" in name else 1.0
+        writer.write_tensor_data(np.full(dims, norm, np.float32) if len(dims) == 1 else _random_matrix(rng, *dims))
     writer.close()
     return path
 

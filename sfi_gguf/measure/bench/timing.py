@@ -48,6 +48,7 @@ class Job:
     text: str
     depth: int
     config: ContextConfig
+    gpu_layers: int = 0
     steps: int
     seconds: float  # a dense engine's steps are all alike, so it stops after this long
     batches: tuple[int, ...]  # prompt batches to time
@@ -77,7 +78,7 @@ def run(job: Job) -> Timing:
     n_ctx = job.depth + max([*job.batches, _QUESTION_TOKENS + job.steps + 2])
     with (
         backend.logged(),
-        closing(Weights(job.model)) as weights,
+        closing(Weights(job.model, n_gpu_layers=job.gpu_layers)) as weights,
         closing(open_context(weights, job.config, n_ctx, job.engine.kv_type)) as context,
         closing(plain_writer(weights, {})) as writer,
     ):
@@ -86,6 +87,8 @@ def run(job: Job) -> Timing:
         context.decode(tokens[:2])  # pages the weights in
         context.clear()
         timing.read_seconds = _reach_depth(context, tokens[: job.depth], job.state_file)
+        if job.gpu_layers:
+            _warm_up(context, tokens, job)
         for size in job.batches:
             timing.prompt_speeds[size] = size / _read(context, tokens[: job.depth + size])
             context.rewind(job.depth)
@@ -99,6 +102,16 @@ def run(job: Job) -> Timing:
         timing.sfi_bytes = context.status.state_bytes
         timing.peak_memory = peak_memory()
     return timing
+
+
+def _warm_up(context: Context, tokens: list[int], job: Job) -> None:
+    """A GPU compiles each shader when it first needs it."""
+    for size in job.batches:
+        _read(context, tokens[: job.depth + size])
+        context.rewind(job.depth)
+    for token in tokens[job.depth :][:2]:
+        context.step([token])
+    context.rewind(job.depth)
 
 
 def _read(context: Context, prompt: list[int]) -> float:

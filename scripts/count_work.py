@@ -1,0 +1,33 @@
+"""Counts the bytes of KV that a step's graph reads and the ops in it, for stock and for the portable form.
+
+    python scripts/count_work.py MODEL.gguf [ROWS]
+
+It runs on a GPU if there is one, and otherwise on the CPU. A back end may fuse ops, or split one into two dispatches.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from tabulate import tabulate
+
+from sfi_gguf import SfiConfig
+
+
+def main(model: str, rows: str = "32768") -> None:
+    os.environ["SFI_GGUF_OP"] = "portable"
+    sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "support"))
+    count_steps = importlib.import_module("portable_tools").count_steps
+    table = [
+        (name, kind, n_ops, f"{n_bytes / 1e6:.0f}")
+        for name, config in (("stock", None), ("default", SfiConfig()), ("scout=0", SfiConfig(scout=0)))
+        for kind, (n_ops, n_bytes) in count_steps(model, config, int(rows), n_gpu_layers=-1).items()
+    ]
+    print(tabulate(table, ["", "step", "ops", "MB of KV and codes read"]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
