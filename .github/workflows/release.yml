@@ -1,5 +1,5 @@
 # Builds every wheel and the sdist. A version tag also makes a draft release of them.
-# The settings that CPU and CUDA wheels share are under [tool.cibuildwheel] in pyproject.toml.
+# The settings that all wheels share are under [tool.cibuildwheel] in pyproject.toml.
 name: Release
 
 on:
@@ -27,25 +27,45 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.10"
+      - uses: mamba-org/setup-micromamba@v2
       - run: python scripts/check_release.py --out dist
       - uses: actions/upload-artifact@v4
         with:
           name: sdist
           path: dist/*.tar.gz
 
-  cpu:
+  # With Vulkan on x86-64 Linux and Windows, and Metal on Apple silicon. The Linux and Windows runners have no driver, so
+  # the wheel's test shows that it starts without one.
+  wheels:
     strategy:
       fail-fast: false
       matrix:
         os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, macos-15-intel, windows-2022]
+        include:
+          - { os: ubuntu-24.04, vulkan: "ON" }
+          - { os: windows-2022, vulkan: "ON" }
     runs-on: ${{ matrix.os }}
+    env:
+      CIBW_CONFIG_SETTINGS: cmake.define.SFI_CUDA=OFF cmake.define.SFI_VULKAN=${{ matrix.vulkan || 'OFF' }}
+      # The checkout is copied into the container, with the SDK in it.
+      CIBW_ENVIRONMENT_LINUX: SFI_GGUF_BUILD_VARIANTS=all VULKAN_SDK=/project/build/vulkan
+      CIBW_ENVIRONMENT_WINDOWS: SFI_GGUF_BUILD_VARIANTS=all VULKAN_SDK=C:/vulkan/Library CMAKE_GENERATOR=Ninja CC=cl CXX=cl
     steps:
       - uses: actions/checkout@v5
+      - if: runner.os == 'Windows'
+        uses: ilammy/msvc-dev-cmd@v1
+      - if: matrix.vulkan
+        uses: mamba-org/setup-micromamba@v2
+      - if: matrix.vulkan
+        run: >-
+          micromamba create --yes --prefix ${{ runner.os == 'Windows' && 'C:/vulkan' || './build/vulkan' }}
+          --channel conda-forge libvulkan-headers=1.4.341 libvulkan-loader spirv-headers shaderc=2025.5 glslang=16.3
+        shell: bash
       - run: pipx run "cibuildwheel==$CIBUILDWHEEL_VERSION"
         shell: bash
       - uses: actions/upload-artifact@v4
         with:
-          name: cpu-${{ matrix.os }}
+          name: wheels-${{ matrix.os }}
           path: wheelhouse/*.whl
 
   # These runners have no driver, so the wheel's test shows that it starts without one.
@@ -56,7 +76,7 @@ jobs:
         os: [ubuntu-24.04, windows-2022]
     runs-on: ${{ matrix.os }}
     env:
-      CIBW_CONFIG_SETTINGS: cmake.define.SFI_CUDA=ON wheel.build-tag=1cuda13
+      CIBW_CONFIG_SETTINGS: cmake.define.SFI_CUDA=ON cmake.define.SFI_VULKAN=OFF wheel.build-tag=1cuda13
       # On Linux, the `cuda` extra supplies cuBLAS and the runtime.
       CIBW_BEFORE_ALL_LINUX: >-
         dnf config-manager --add-repo https://developer.download.nvidia.com/compute/cuda/repos/rhel8/x86_64/cuda-rhel8.repo &&
@@ -69,7 +89,7 @@ jobs:
       # On Windows they go into the wheel. Visual Studio's own generator would compile one CUDA file at a time.
       CIBW_ENVIRONMENT_WINDOWS: SFI_GGUF_BUILD_VARIANTS=all CMAKE_GENERATOR=Ninja CC=cl CXX=cl
       CIBW_REPAIR_WHEEL_COMMAND_WINDOWS: >-
-        delvewheel repair -w {dest_dir} {wheel} --analyze-existing --ignore-existing
+        delvewheel repair -w {dest_dir} {wheel} --analyze-existing --ignore-existing --with-mangle
         --exclude nvcuda.dll --add-path "%CUDA_PATH%\bin\x64"
     steps:
       - uses: actions/checkout@v5
@@ -90,7 +110,7 @@ jobs:
 
   release:
     if: github.ref_type == 'tag'
-    needs: [sdist, cpu, cuda]
+    needs: [sdist, wheels, cuda]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

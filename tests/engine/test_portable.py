@@ -1,13 +1,14 @@
 """The portable form of the op: forced on the CPU, and again on a Vulkan device when test_vulkan.py runs this file."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import tiny_models
 from engine_tools import SCOUTING, SMALL, Watched, load, logits, random_tokens, run, step
 from hypothesis import HealthCheck, given, settings
-from portable_tools import ON_VULKAN, WatchedPortable
+from portable_tools import ON_VULKAN, WatchedPortable, count_steps
 from test_staleness import ACTIONS, follow
 
 import sfi_gguf
@@ -18,6 +19,12 @@ Q8_0 = {"type_k": sfi_gguf.GGML_TYPE_Q8_0, "type_v": sfi_gguf.GGML_TYPE_Q8_0}
 KV_TYPES = pytest.mark.parametrize("kv", [{}, Q8_0], ids=["f16", "q8_0"])
 FROZEN = replace(SMALL, pool=0, queries=1)  # the reference knows which queries such a selection heard
 CONFIGS = pytest.mark.parametrize("config", [FROZEN, SCOUTING], ids=["frozen", "scouting"])
+
+
+@pytest.fixture(scope="module")
+def tiny(tiny):
+    """A software GPU compiles for half a minute for each shape of heads, so there all families get granite's."""
+    return partial(tiny, head_size=64, n_head=8, n_head_kv=2) if ON_VULKAN else tiny
 
 
 @pytest.fixture
@@ -35,7 +42,7 @@ def portable(monkeypatch):
 
 
 def read(llm, tokens):
-    """A software GPU compiles a prompt's shaders for half a minute, for each shape and type. So the CPU reads it."""
+    """The CPU reads it, which spares a software GPU more shaders."""
     params = llm.context_params
     reader = load(llm.model_path, n_ctx=llm.n_ctx(), n_threads_batch=1, type_k=params.type_k, type_v=params.type_v)
     reader.eval(tokens)
@@ -162,9 +169,9 @@ def test_a_model_split_between_gpu_and_cpu_takes_fast_steps_in_every_layer(porta
 @pytest.mark.skipif(not ON_VULKAN, reason="needs a GPU")
 def test_a_cache_that_the_device_cannot_bind_runs_as_stock_and_says_why(tiny):
     """lavapipe takes no tensor of over 128 MiB."""
-    llm = load(tiny(n_head=4, n_head_kv=4, head_size=128, n_layer=1), n_ctx=140_000, n_gpu_layers=-1, n_batch=8)
+    llm = load(tiny(n_head=32, n_head_kv=8, mixers=("attention",)), n_ctx=140_000, n_gpu_layers=-1, n_batch=8)
     assert "too long" in llm.sfi_stats.reason
-    assert np.isfinite(run(llm, random_tokens(4), 3)).all()
+    assert np.isfinite(run(llm, [300], 1)).all()
 
 
 @KV_TYPES
@@ -179,6 +186,18 @@ def test_a_real_model_takes_steps_that_equal_the_reference(portable, granite, kv
     assert llm.sfi_stats.fast_steps == 3
     assert not ON_VULKAN or set(llm.on_host) == {"GET_ROWS"}
     assert logits(llm).argmax() == run(reader, tokens[-4:], 1)[-1].argmax()
+
+
+@pytest.mark.parametrize(
+    ("config", "most"), [(SfiConfig(), 0.25), (SfiConfig(scout=0), 0.09)], ids=["scouting", "frozen"]
+)
+def test_a_fast_step_at_32k_reads_a_small_share_of_stocks_bytes_in_few_more_ops(tiny, monkeypatch, config, most):
+    monkeypatch.setenv(native.OP_VARIABLE, "portable")
+    (stock_ops, stock_bytes), ours = count_steps(tiny(), None, 32768)["dense"], count_steps(tiny(), config, 32768)
+    assert stock_bytes == pytest.approx(32768 * 2 * 2 * 2 * 64 * 2, rel=0.001)
+    assert 0.05 < ours["fast"][1] / stock_bytes < most
+    assert ours["fast"][0] - stock_ops <= 2 * (10 if config.scout else 5)
+    assert ours["slow"][1] / stock_bytes < (1.01 if config.scout else 1.51)
 
 
 def test_it_makes_no_drafts_and_reads_prompts_densely(portable, tiny):

@@ -72,9 +72,43 @@ def test_cuda_is_on_with_a_usable_toolkit_and_has_a_switch_either_way(tmp_path, 
     (tmp_path / "CMakeLists.txt").write_text(PROJECT.format(root=cuda_tools.ROOT))
     (tmp_path / "FindCUDAToolkit.cmake").write_text(TOOLKIT)
     (tmp_path / "nvml.h").touch()
-    options = [f"-D{name}={value}" for name, value in (WHOLE | settings | {"CMAKE_MODULE_PATH": tmp_path}).items()]
+    assert_cmake_says(tmp_path, capfd, WHOLE | settings, said)
+
+
+def assert_cmake_says(tmp_path, capfd, settings, said):
+    options = [f"-D{name}={value}" for name, value in (settings | {"CMAKE_MODULE_PATH": tmp_path}).items()]
     try:
         cmake(tmp_path, tmp_path / "build", options)
     except subprocess.CalledProcessError:
         assert said.startswith("Error")
     assert re.search(said, " ".join("".join(capfd.readouterr()).split()))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a generator that works without a compiler")
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({}, "VULKAN=ON METAL=;"),
+        ({"SFI_VULKAN": "OFF"}, "VULKAN=OFF"),
+        ({"GGML_CUDA": "ON"}, "VULKAN=OFF"),
+        ({"GGML_CUDA": "ON", "GGML_VULKAN": "ON"}, "VULKAN=ON"),
+        ({"Vulkan_VERSION": "1.3.239"}, "without Vulkan: .* older than 1.4.* VULKAN=OFF"),
+        ({"Vulkan_GLSLC_EXECUTABLE": "", "SFI_VULKAN": "ON"}, "Error .* Cannot build with Vulkan: .*glslc"),
+        ({"MAC": "arm64"}, "VULKAN=OFF METAL=;"),  # upstream's default, which is on
+        ({"MAC": "x86_64"}, "VULKAN=OFF METAL=OFF;"),
+        ({"MAC": "x86_64", "GGML_METAL": "ON"}, "METAL=ON;"),
+    ],
+)
+def test_vulkan_is_on_with_an_sdk_and_metal_only_on_apple_silicon(tmp_path, capfd, settings, said):
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+cmake_minimum_required(VERSION 3.21)
+project(switch NONE)
+set(APPLE ${{MAC}})
+set(CMAKE_SYSTEM_PROCESSOR ${{MAC}})
+include({cuda_tools.ROOT}/cmake/portable.cmake)
+message(STATUS "VULKAN=${{GGML_VULKAN}} METAL=${{GGML_METAL}};")
+""")
+    (tmp_path / "FindVulkan.cmake").write_text("set(Vulkan_FOUND ON)")
+    (tmp_path / "SPIRV-HeadersConfig.cmake").touch()
+    sdk = {"Vulkan_VERSION": "1.4.341", "Vulkan_GLSLC_EXECUTABLE": "glslc", "SPIRV-Headers_DIR": tmp_path}
+    assert_cmake_says(tmp_path, capfd, sdk | settings, said)
