@@ -104,6 +104,13 @@ SFI_API void sfi_set_cancel_flag(struct llama_context * ctx, int32_t * flag);
 // What a context takes, or would take if its model was loaded with `no_alloc`.
 SFI_API void sfi_get_footprint(struct llama_context * ctx, struct sfi_footprint * footprint);
 
+// llama_state_seq_save_file for sequence 0 and no tokens. It stops once `*cancel` is not 0. Returns the bytes, or 0.
+SFI_API int64_t sfi_save_cache(struct llama_context * ctx, const char * path, const int32_t * cancel);
+
+// From a call with 1 to one with 0, a failed assertion on this thread makes a model or a context fail to load, where
+// it would abort the process. The pairs nest.
+SFI_API void sfi_catch_aborts(int32_t on);
+
 // For benchmarks: fill an empty cache with `n_rows` random rows, as if a prompt had been read. False if it cannot.
 SFI_API int32_t sfi_fill_cache(struct llama_context * ctx, int32_t n_rows);
 

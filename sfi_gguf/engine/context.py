@@ -6,7 +6,7 @@ import ctypes
 import io
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,7 @@ class Context:
         self._window: int = llama_cpp.llama_model_n_swa(model)
         self._earlier_stats = SfiStats()  # from before it was last resized
         self._watched_rows = range(0)
+        self._stepper: Stepper | None = None
         self._allocate(params)
 
     @classmethod
@@ -222,10 +223,9 @@ class Context:
     def file_size(self) -> int:
         return int(llama_cpp.llama_state_seq_get_size(self.ctx, 0))
 
-    def save(self, path: Path) -> int:
-        """Streams the cache a layer at a time, so it is never in memory twice. Returns the bytes, or 0."""
-        no_tokens = (llama_cpp.llama_token * 1)()
-        return int(llama_cpp.llama_state_seq_save_file(self.ctx, os.fsencode(path), 0, no_tokens, 0))
+    def save(self, path: Path, cancel: Cancel | None = None) -> int:
+        """Streams the cache, so it is never in memory twice. Returns the bytes, or 0."""
+        return int(native.save_cache(self.ctx, os.fsencode(path), cancel))
 
     def load(self, path: Path, tokens: list[int], checkpoints: Checkpoints, first_sparse: int | None = None) -> int:
         """From a file that starts with what `save` wrote of `tokens`. Returns the bytes read, or 0 and is empty."""
@@ -253,14 +253,23 @@ class Context:
     def copy_from(self, other: Context) -> None:
         self._set(get_state(other.ctx), list(other.tokens), other.checkpoints.copy(), other.first_sparse)
 
-    def resize(self, params: Any) -> None:
-        """Moves to another cache, which is empty if its types differ. A GPU never holds both."""
+    def resize(self, params: Any, fallbacks: Iterable[Any] = ()) -> None:
+        """Moves to another cache, which is empty if its types differ. A GPU never holds both.
+
+        If that cannot be had, it moves to the first of `fallbacks` that can. If none can, it raises, and is closed.
+        """
         if (params.type_k, params.type_v) != self._types:
             self.clear()
         state, config = get_state(self.ctx), self._stepper and self._stepper.config
-        self._earlier_stats = self.stats
+        self._earlier_stats, self._stepper = self.stats, None
         self.close()
-        self._allocate(params)
+        fallbacks = iter(fallbacks)
+        while not self.ctx:
+            try:
+                self._allocate(params)
+            except ModelError:
+                if (params := next(fallbacks, None)) is None:
+                    raise
         if config:
             self.configure(config)
         self._set(state, self.tokens, self.checkpoints, self.first_sparse)
@@ -272,7 +281,6 @@ class Context:
                 llama_cpp.llama_free(ctx)
 
     def _allocate(self, params: Any) -> None:
-        self._stepper: Stepper | None = None
         self._watched: Cancel | None = None
         with backend.logged(quiet=self._quiet) as errors:
             self.ctx, self.off_reason = native.make_context(self._model, params, self.sfi)

@@ -4,30 +4,55 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from sfi_gguf._llama_cpp import llama_cpp
-from sfi_gguf.engine import backend
+from sfi_gguf.engine import backend, native
 from sfi_gguf.errors import ModelError
 
 _NO_TOKEN = -1
 
 
-class Weights:
-    """`model` and `vocab` are llama.cpp's pointers, valid until `close`. `no_alloc` reads only the sizes."""
+@contextmanager
+def catching_aborts() -> Iterator[None]:
+    """For loading a model and making a context: a failed assertion of llama.cpp's fails the call, not the process."""
+    native.catch_aborts(True)
+    try:
+        yield
+    finally:
+        native.catch_aborts(False)
 
-    def __init__(self, path: Path, *, n_gpu_layers: int = 0, vocab_only: bool = False, no_alloc: bool = False) -> None:
+
+class Weights:
+    """`model` and `vocab` are llama.cpp's pointers, valid until `close`. `no_alloc` reads only the sizes.
+
+    `paged` leaves the CPU's weights in the mapped file. Repacked ones are faster, but the system cannot drop them.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        n_gpu_layers: int = 0,
+        paged: bool = False,
+        vocab_only: bool = False,
+        no_alloc: bool = False,
+    ) -> None:
         backend.start()
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = n_gpu_layers
         params.vocab_only = vocab_only
+        if paged:
+            params.use_extra_bufts, params.load_mode = False, llama_cpp.LLAMA_LOAD_MODE_MMAP
         if no_alloc:
             params.no_alloc, params.load_mode = True, llama_cpp.LLAMA_LOAD_MODE_NONE
-        with backend.logged() as errors:
+        with backend.logged() as errors, catching_aborts():
             self.model: int = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not self.model:
-            raise ModelError(f"llama.cpp cannot load {path} ({backend.cause(errors)}); try another model")
+            cause = "".join(c if c.isprintable() else " " for c in backend.cause(errors))  # it may quote the file
+            raise ModelError(f"llama.cpp cannot load {path} ({cause}); try another model")
         self.vocab: int = llama_cpp.llama_model_get_vocab(self.model)
         self.n_vocab: int = llama_cpp.llama_vocab_n_tokens(self.vocab)
         self.window: int = llama_cpp.llama_model_n_swa(self.model)  # of its sliding-window layers, or 0

@@ -1,0 +1,35 @@
+// llama.cpp checks much of a model file with assertions, and a failed one would end the app that loads it.
+#include "ggml.h"
+#include "sfi.h"
+
+#include <cstdio>
+#include <mutex>
+#include <stdexcept>
+
+namespace {
+
+thread_local int depth = 0;
+
+// Loading a model and making a context both catch exceptions, log them and return null.
+void on_abort(const char * message) {
+    if (depth > 0) {
+        throw std::runtime_error(message);
+    }
+    std::fprintf(stderr, "%s\n", message);
+}
+
+} // namespace
+
+void sfi_catch_aborts(int32_t on) {
+    static std::mutex            mutex;
+    static int                   n_open   = 0; // on all threads
+    static ggml_abort_callback_t previous = nullptr;
+
+    const std::lock_guard<std::mutex> lock(mutex);
+    depth += on ? 1 : -1;
+    if (on && n_open++ == 0) {
+        previous = ggml_set_abort_callback(on_abort);
+    } else if (!on && --n_open == 0) {
+        ggml_set_abort_callback(previous);
+    }
+}
