@@ -1,17 +1,16 @@
 """What each operating system says about the cores that this process may use."""
 
-import contextlib
 import ctypes
 import os
 import struct
 import sys
-from collections.abc import Hashable, Iterator
-from pathlib import Path
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import psutil
 
-_ROOT = Path("/")
+from sfi_gguf.engine.cgroups import read
+
 _FAST = 0.8  # of the best core's speed. Arm's prime and big cores are both within it.
 _LEAST = 4  # a thin laptop may have two fast cores and eight slow ones, and reading needs more than the two
 
@@ -36,17 +35,6 @@ def count_fast() -> int:
     return max(n_fast, min(len({cpu.core for cpu in cpus}), _LEAST)) or psutil.cpu_count(logical=False) or 1
 
 
-def quotas() -> Iterator[int]:
-    """In whole cores: those of this process's cgroup and the ones above it. Past one, all threads are stopped."""
-    groups = [Path(line.split(":", 2)[-1].lstrip("/")) for line in _read("proc/self/cgroup").splitlines()]
-    for group in {Path(), *groups, *(parent for own in groups for parent in own.parents)}:
-        version_1 = [_read(f"sys/fs/cgroup/cpu/{group}/cpu.cfs_{name}_us") for name in ("quota", "period")]
-        with contextlib.suppress(ValueError):  # no file, or "max"
-            quota, period = map(int, _read(f"sys/fs/cgroup/{group}/cpu.max").split() or version_1)
-            if quota > 0:
-                yield quota // period
-
-
 def parse_cpu_sets(records: bytes, allowed: list[int]) -> list[Cpu]:
     """From Windows's SYSTEM_CPU_SET_INFORMATION. A mask covers one group of 64 CPUs, so larger machines ignore it."""
     cpus, at = {}, 0
@@ -57,20 +45,13 @@ def parse_cpu_sets(records: bytes, allowed: list[int]) -> list[Cpu]:
     return [cpu for (_, index), cpu in cpus.items() if index in allowed or len(cpus) > 64]
 
 
-def _read(path: str) -> str:
-    try:
-        return (_ROOT / path).read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
 def _linux_cpu(index: int) -> Cpu:
     folder = f"sys/devices/system/cpu/cpu{index}"
-    core = _read(f"{folder}/topology/thread_siblings_list") or index
-    if intel_fast := _read("sys/devices/cpu_core/cpus"):  # as "0-7,12"
+    core = read(f"{folder}/topology/thread_siblings_list") or index
+    if intel_fast := read("sys/devices/cpu_core/cpus"):  # as "0-7,12"
         spans = [span.split("-") for span in intel_fast.split(",")]
         return Cpu(core, any(int(span[0]) <= index <= int(span[-1]) for span in spans))
-    return Cpu(core, int(_read(f"{folder}/cpu_capacity") or 1))
+    return Cpu(core, int(read(f"{folder}/cpu_capacity") or 1))
 
 
 def _apple_fast_cores() -> int:

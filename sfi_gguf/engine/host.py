@@ -1,15 +1,10 @@
 """What this process may use of the machine: memory and cores."""
 
-import contextlib
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from sfi_gguf.engine import cores
-
-# The limit, and the counter of memory that is not page cache, in cgroups 2 and 1.
-_CGROUPS = (("/sys/fs/cgroup", "memory.max", "anon"), ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"))
+from sfi_gguf.engine import cgroups, cores
 
 
 class Ram(NamedTuple):
@@ -18,15 +13,12 @@ class Ram(NamedTuple):
 
 
 def ram() -> Ram:
-    """The machine's memory, or the container's if that is less."""
+    """The machine's memory, or what the tightest limit above this process leaves of it."""
     memory = psutil.virtual_memory()
-    for folder, limit_file, counter in _CGROUPS:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            limit = int(Path(folder, limit_file).read_text())
-            if limit < memory.total:
-                used = dict(line.split() for line in Path(folder, "memory.stat").read_text().splitlines())[counter]
-                return Ram(limit, min(memory.available, limit - int(used)))
-    return Ram(memory.total, memory.available)
+    total, available = memory.total, memory.available
+    for limit, used in cgroups.memory_limits():
+        total, available = min(total, limit), min(available, max(limit - used, 0))
+    return Ram(total, available)
 
 
 def default_threads() -> int:
@@ -34,4 +26,4 @@ def default_threads() -> int:
 
     A second thread on a core only waits for the same memory, and all threads wait for one on a slow core.
     """
-    return max(min([cores.count_fast(), *cores.quotas()]), 1)
+    return max(min([cores.count_fast(), *cgroups.cpu_quotas()]), 1)

@@ -7,19 +7,48 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from sfi_gguf.engine import cores, host
+from sfi_gguf.engine import cgroups, cores, host
 
 GB = 1 << 30
 
 
-def test_a_containers_limit_counts(monkeypatch, tmp_path):
+def lay_out(monkeypatch, root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text + "\n")
+    monkeypatch.setattr(cgroups, "_ROOT", root)
+
+
+def limited(group, limit, used, file="memory.max"):
+    stats = f"anon {used * GB}\nfile {5 * GB}" if "bytes" not in file else f"total_cache 9\ntotal_rss {used * GB}"
+    folder = f"sys/fs/cgroup/{group}"
+    return {f"{folder}/{file}": str(limit * GB) if limit else "max", f"{folder}/memory.stat": stats}
+
+
+IN_APP = {"proc/self/cgroup": "0::/user/app"}
+IN_VERSION_1 = {"proc/self/cgroup": "5:cpu:/other\n4:memory:/job"}
+
+
+@pytest.mark.parametrize(
+    ("files", "total", "available"),
+    [
+        ({}, 64, 60),
+        (limited("", None, 1), 64, 60),
+        (limited("", 8, 1), 8, 7),
+        (IN_APP | limited("", 8, 1), 8, 7),
+        (IN_APP | limited("user/app", 4, 1), 4, 3),
+        (IN_APP | limited("user/app", 4, 1, "memory.high"), 4, 3),
+        (IN_APP | limited("user/app", 4, 1) | limited("user", 16, 14), 4, 2),
+        (IN_APP | limited("user/app", 4, 5), 4, 0),
+        (IN_APP | limited("user/other", 4, 1), 64, 60),
+        (IN_VERSION_1 | limited("memory/job", 4, 1, "memory.limit_in_bytes"), 4, 3),
+        (IN_VERSION_1 | limited("memory/other", 4, 1, "memory.limit_in_bytes"), 64, 60),
+    ],
+)
+def test_the_tightest_limit_on_memory_counts(monkeypatch, tmp_path, files, total, available):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GB, available=60 * GB))
-    monkeypatch.setattr(host, "_CGROUPS", [(tmp_path, "memory.max", "anon")])
-    (tmp_path / "memory.stat").write_text(f"anon {GB}\nfile {5 * GB}\n")
-    (tmp_path / "memory.max").write_text("max\n")
-    assert host.ram() == (64 * GB, 60 * GB)
-    (tmp_path / "memory.max").write_text(f"{8 * GB}\n")
-    assert host.ram() == (8 * GB, 7 * GB)
+    lay_out(monkeypatch, tmp_path, files)
+    assert host.ram() == (total * GB, available * GB)
 
 
 def topology(siblings, capacities=()):
@@ -56,10 +85,7 @@ def version_1(quota):
     ],
 )
 def test_threads_on_linux(monkeypatch, tmp_path, files, allowed, expected):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cores, "_ROOT", tmp_path)
+    lay_out(monkeypatch, tmp_path, files)
     monkeypatch.setattr(cores, "sys", SimpleNamespace(platform="linux"))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
     assert host.default_threads() == expected
