@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -111,7 +108,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
     name = name or model_name(args)
     configs = {"sfi": SfiConfig(), "fast": SfiConfig.fast(), "dense": SfiConfig.dense(), "stock": None}
     sfi = sfi or configs[args.attention]
-    with download_bar() as on_download, _naming_ollama():
+    with download_bar() as on_download:
         return Model(
             _default_model() if name is None else name,
             n_ctx=args.ctx_size,
@@ -128,16 +125,6 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
             cache_bytes=int(args.cache_size * 1e9),
             on_download=on_download,
         )
-
-
-@contextmanager
-def _naming_ollama() -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        if not re.match(r"llama\.cpp cannot load .*blobs.sha256-", str(error)):
-            raise
-        raise ModelError(f"{error}. Some of Ollama's files only Ollama reads; get a GGUF from Hugging Face") from error
 
 
 def prompt_cache_folder() -> Path:

@@ -1,13 +1,17 @@
 """Says what is wrong with a model file, where llama.cpp would only say that it failed to load."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models.header import Header, read_header
+from sfi_gguf.models.metadata import fault_in
 from sfi_gguf.models.names import parts_of
+from sfi_gguf.models.ollama_only import naming_another_copy
 
 _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")  # ggml, ggmf, ggjt and ggla, little-endian
+_DRAFT_HEADS = ("eagle3", "dflash", "gemma4-assistant")
 _AGAIN = "download it again"
 
 
@@ -19,6 +23,9 @@ def check_model(path: Path) -> Header:
         raise ModelError(f"{path} is a LoRA adapter, not a model; give the model that it was trained on")
     if metadata.get("general.type") == "mmproj" or metadata.get("general.architecture") == "clip":
         raise ModelError(f"{path} is a multimodal projector, not a model; give the language model that came with it")
+    if metadata.get("general.architecture") in _DRAFT_HEADS:
+        raise ModelError(f"{path} is a draft head, not a model; give the model that it was made for")
+    check_metadata(path, header)
     if metadata.get("split.count", 0) not in (0, 1):
         return _check_parts(path, header)
     if header.n_tensors == 0 or "general.architecture" not in metadata:
@@ -26,17 +33,25 @@ def check_model(path: Path) -> Header:
     return header
 
 
+def check_metadata(path: Path, header: Header, overridden: Collection[str] = ()) -> None:
+    with naming_another_copy(path, header):
+        if fault := fault_in(header, overridden):
+            raise ModelError(f"{path} cannot be used: {fault}; get another copy of the model")
+
+
 def _check_parts(path: Path, header: Header) -> Header:
     count = header.metadata["split.count"]
     parts = [path.with_name(name) for name in parts_of(path.name)]
     if len(parts) != count:
-        raise ModelError(f"{path} is one of {count} parts; keep them together, named NAME-00001-of-0000N.gguf")
+        raise ModelError(f"{path} is one of {count!r:.20} parts; keep them together, named NAME-00001-of-0000N.gguf")
     if missing := [part.name for part in parts if not part.exists()]:
         raise ModelError(
             f"{path} is one of {count} parts, with {len(missing)} missing; put {missing[0]} in the same folder"
         )
     if path != parts[0]:
         raise ModelError(f"{path} is a later part of a split model; give the first, {parts[0].name}")
+    if "general.architecture" not in header.metadata:
+        raise ModelError(f"{path} names no architecture; get another copy of the model")
     return replace(header, n_bytes=header.n_bytes + sum(_check_file(part).n_bytes for part in parts[1:]))
 
 

@@ -1,17 +1,20 @@
-"""Reads a GGUF header. `gguf.GGUFReader` builds an array for every token, which takes seconds; this skips them."""
+"""Reads a GGUF header. `gguf.GGUFReader` builds an array for every token, which takes seconds; this does not."""
 
 import math
 import mmap
 import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT
 
 _STRING, _ARRAY = 8, 9
+_TOKENS = "tokenizer.ggml.tokens"
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LONGEST_KEPT_ARRAY = 1024  # keeps per-layer lists, drops per-token ones
+_LONGEST_TOKEN = 1 << 16  # bytes that are kept of one, whose length may be damaged
 _BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}  # (values, bytes) in a block
 
 
@@ -20,6 +23,8 @@ class Header:
     metadata: dict[str, Any]  # without lists of strings and per-token lists
     n_tensors: int
     n_bytes: int  # the size of the complete file; for `check_model`'s result, of all parts
+    n_parameters: int = 0
+    tokens: Sequence[bytes] = field(default=(), repr=False)
 
     @property
     def n_layers(self) -> int:
@@ -41,18 +46,20 @@ def read_header(path: Path) -> Header:
         cursor.skip(8)  # magic and version
         n_tensors, n_keys = cursor.numbers("Q", 2)
         metadata = {}
+        tokens: list[bytes] = []
         for _ in range(n_keys):
             key = cursor.string()
             if not key:
                 raise ValueError("a key has no name")
-            if (value := cursor.value(cursor.number("I"))) is not None:
+            if (value := cursor.value(cursor.number("I"), tokens if key == _TOKENS else None)) is not None:
                 metadata[key] = value
-        data_bytes = max((cursor.tensor_end() for _ in range(n_tensors)), default=0)
+        tensors = [cursor.tensor() for _ in range(n_tensors)]
+        data_bytes = max((end for _, end in tensors), default=0)
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment <= 0:
             raise ValueError(f"the alignment is {alignment!r}")
         padding = -cursor.at % alignment if n_tensors else 0
-        return Header(metadata, n_tensors, cursor.at + padding + data_bytes)
+        return Header(metadata, n_tensors, cursor.at + padding + data_bytes, sum(n for n, _ in tensors), tokens)
 
 
 class _Cursor:
@@ -76,36 +83,39 @@ class _Cursor:
         start = self.skip(self.number("Q"))
         return self.data[start : self.at].decode(errors="replace")
 
-    def value(self, kind: int) -> Any:
+    def value(self, kind: int, strings: list[bytes] | None) -> Any:
+        """None for a long list, or one of strings. Those are added to `strings`."""
         if kind == _STRING:
             return self.string()
         if kind != _ARRAY:
             return self.number(_scalar(kind))
         kind, count = self.number("I"), self.number("Q")
         if kind == _STRING:
-            self._skip_strings(count)
+            self._strings(count, strings)
         elif count > _LONGEST_KEPT_ARRAY:
             self.skip(count * struct.calcsize(_scalar(kind)))
         else:
             return list(self.numbers(_scalar(kind), count))
         return None
 
-    def tensor_end(self) -> int:
-        """Reads one tensor's entry. Returns where its data ends, from the start of the data."""
+    def tensor(self) -> tuple[int, int]:
+        """Reads one tensor's entry. Returns its number of values, and where they end, from the start of the data."""
         self.string()
         n_dims = self.number("I")
         if not 1 <= n_dims <= 4:
             raise ValueError(f"a tensor has {n_dims} dimensions")
         n_values = math.prod(self.numbers("Q", n_dims))
         block_values, block_bytes = _BLOCKS.get(self.number("I"), (1, 0))  # llama.cpp may know newer types
-        return int(self.number("Q") + n_values // block_values * block_bytes)
+        return n_values, int(self.number("Q") + n_values // block_values * block_bytes)
 
-    def _skip_strings(self, count: int) -> None:
+    def _strings(self, count: int, kept: list[bytes] | None) -> None:
         # Half a million turns for a large vocabulary, so no method calls in the loop.
         length, data, at = struct.Struct("<Q").unpack_from, self.data, self.at
         try:
             for _ in range(count):
-                at += 8 + length(data, at)[0]
+                start, at = at + 8, at + 8 + length(data, at)[0]
+                if kept is not None:
+                    kept.append(data[start : min(at, start + _LONGEST_TOKEN)])
         except (struct.error, OverflowError):
             raise EOFError from None
         self.skip(at - self.at)

@@ -12,6 +12,7 @@ from sfi_gguf.models.check import check_model
 from sfi_gguf.models.convert import checkpoint
 from sfi_gguf.models.convert.write import FORMAT_VERSION, QUANT, check_convertible, convert
 from sfi_gguf.models.names import HubName, choose, is_bare_name, models_among, parse_name, parts_of, quant_of
+from sfi_gguf.models.presets import Presets
 from sfi_gguf.models.progress import OnProgress, log
 
 
@@ -26,8 +27,6 @@ def resolve(name: str | os.PathLike[str], on_download: OnProgress | None = None)
         path = _cached(target) or _fetch(target, on_download)
     elif isinstance(target, ollama.Manifest):
         path = target.model()
-        if target.has_system_prompt():
-            log.info("the system prompt in %s's Modelfile is not used", target.name)
     elif is_bare_name(name) and not os.path.lexists(target):
         raise ModelError(f"{name} is neither a file nor a model in Ollama's store; {ollama.why_missing(name)}")
     else:
@@ -44,6 +43,12 @@ def find_local(name: str) -> Path | None:
     if isinstance(target, ollama.Manifest):
         return target.model()
     return target if target.is_file() else None
+
+
+def presets_of(name: str | os.PathLike[str]) -> Presets:
+    """Only an Ollama name has any."""
+    target = _target(os.fspath(name))
+    return Presets.from_modelfile(*target.modelfile()) if isinstance(target, ollama.Manifest) else Presets()
 
 
 def needs_download(name: str) -> bool:

@@ -4,14 +4,19 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-_PREFERRED = ("Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "MXFP4", "F16", "BF16")
+_BITS = (4, 5, 6, 8, 16, 32, 3, 2, 1)  # the best for most people first
+_PREFERRED = ("Q4_K_M", "Q4_K_XL", "Q4_K_S", "Q4_K", "Q4_0", "MXFP4", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "F16")
+_RETIRED = ("Q4_0_4_4", "Q4_0_4_8", "Q4_0_8_8")  # llama.cpp no longer reads them
 _HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.I)
 _NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)/?(?::(?P<quant>[\w.-]+))?", re.ASCII)
 _BARE = re.compile(r"\w[\w.-]*(?::\w[\w.-]*)?", re.ASCII)
 _FILE_ENDS = (".gguf", ".bin", ".safetensors")
 _PART = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.I)
-_QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|BF16|FP?16|FP?32|MXFP4)(?![a-z0-9])", re.I)
-_COMPANION = re.compile(r"mmproj|(?:^|/)mtp-|(?:^|[/._-])imatrix\.gguf$", re.I)
+_QUANT = re.compile(
+    r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|BF16|FP?16|FP?32|(?:MX|NV)FP4)(?![a-z0-9])", re.I
+)
+_DRAFT_HEAD = re.compile(r"eagle3|dflash|dspark", re.I)
+_COMPANION = re.compile(rf"mmproj|(?:^|/)(?:mtp|{_DRAFT_HEAD.pattern})-[^/]*$|(?:^|[/._-])imatrix\.gguf$", re.I)
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ def parts_of(file: str) -> list[str]:
 
 
 def models_among(files: Iterable[str]) -> list[str]:
-    """Each model's first file, shortest name first, without projectors and other companions."""
+    """Each model's first file, shortest name first, without projectors, draft heads and other companions."""
     firsts = {parts_of(file)[0] for file in files if file.lower().endswith(".gguf") and not _COMPANION.search(file)}
     return sorted(firsts, key=lambda file: (len(_PART.sub(r"\2", file)), file))
 
@@ -55,11 +60,24 @@ def quant_of(file: str) -> str:
 
 
 def choose(models: list[str], quant: str | None) -> str | None:
-    """The model with this quantization or file name. With neither, the best for most people."""
-    if quant is None:
-        rank = {name: i for i, name in enumerate(_PREFERRED)}
-        return min(models, key=lambda file: rank.get(quant_of(file), len(rank)), default=None)
-    wanted = quant.upper()
-    exact = [file for file in models if wanted in (quant_of(file), file.rpartition("/")[2].upper())]
-    dynamic = [file for file in models if quant_of(file) == f"UD-{wanted}"]  # Unsloth's prefix is often left out
-    return next(iter(exact + dynamic), None)
+    """The model with this quantization or file name, or these whole words in its name. Of several, the best."""
+    if quant is not None:
+        wanted, words = quant.upper(), re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?=[.-])", re.I)
+        models = (
+            [file for file in models if wanted in (quant_of(file), file.rpartition("/")[2].upper())]
+            or [file for file in models if quant_of(file) == f"UD-{wanted}"]  # Unsloth's prefix is often left out
+            or [file for file in models if words.search(file)]
+        )
+    return min(models, key=_rank, default=None)
+
+
+def _rank(file: str) -> tuple[bool, int, int, bool]:
+    quant = quant_of(file)
+    plain = quant.removeprefix("UD-")
+    digits = re.search(r"\d+", plain) if _QUANT.fullmatch(quant) else None
+    return (
+        plain in _RETIRED or bool(_DRAFT_HEAD.search(file)),  # which may also name a model that has one built in
+        _BITS.index(int(digits[0])) if digits and int(digits[0]) in _BITS else len(_BITS),
+        _PREFERRED.index(plain) if plain in _PREFERRED else len(_PREFERRED),
+        plain != quant,
+    )

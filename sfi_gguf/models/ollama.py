@@ -4,6 +4,8 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,13 @@ _IMPLIED = re.compile(r"^(?:https?://)?(?:(?:registry\.ollama\.ai|ollama\.com)/)
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})", re.I)
 _LAYER = "application/vnd.ollama.image."
 _MAX_MANIFEST_BYTES = 8 << 20
+# Of the service that Ollama's script installs, and of those that distributions package.
+_SERVICE_STORES = (
+    "/usr/share/ollama/.ollama/models",
+    "/var/lib/ollama",
+    "/var/lib/ollama/models",
+    "/var/lib/ollama/.ollama/models",
+)
 
 
 @dataclass(frozen=True)
@@ -36,19 +45,28 @@ class Manifest:
             raise ModelError(f"Ollama's {self.name} lacks its weights; run `ollama pull {self.name}`")
         return blobs[0]
 
-    def has_system_prompt(self) -> bool:
-        return "system" in self._layers()
+    def modelfile(self) -> tuple[dict[str, Any], str]:
+        """Its parameters and its system message."""
+        layers = self._layers()
+        with self._explained():
+            parameters = dict(_read(layers["params"][-1]) or {}) if "params" in layers else {}
+            return parameters, _bytes(layers["system"][-1]).decode(errors="replace") if "system" in layers else ""
 
     def _layers(self) -> dict[str, list[Path]]:
         layers: dict[str, list[Path]] = {}
-        try:
+        with self._explained():
             for layer in self._for_llama_cpp(_read(self.path)).get("layers") or []:
                 layers.setdefault(layer["mediaType"].removeprefix(_LAYER), []).append(self._blob(layer["digest"]))
+        return layers
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except PermissionError as error:
             raise ModelError(f"cannot read {error.filename}; join the group that owns Ollama's store") from None
         except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise ModelError(f"Ollama's manifest {self.path} is damaged; run `ollama pull {self.name}`") from None
-        return layers
 
     def _for_llama_cpp(self, manifest: Any) -> Any:
         """A manifest may list one for each of Ollama's runners, of which only some were pulled."""
@@ -69,8 +87,7 @@ class Manifest:
 def stores() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS"):
         return [Path(chosen).expanduser()]
-    service = [Path("/usr/share/ollama/.ollama/models")] if sys.platform == "linux" else []
-    return [Path.home() / ".ollama" / "models", *service]
+    return [Path.home() / ".ollama" / "models", *map(Path, _SERVICE_STORES if sys.platform == "linux" else ())]
 
 
 def manifests() -> list[Manifest]:
@@ -115,5 +132,9 @@ def _files(tree: Path) -> list[Path]:
 
 
 def _read(path: Path) -> Any:
+    return json.loads(_bytes(path))
+
+
+def _bytes(path: Path) -> bytes:
     with path.open("rb") as file:
-        return json.loads(file.read(_MAX_MANIFEST_BYTES))
+        return file.read(_MAX_MANIFEST_BYTES)

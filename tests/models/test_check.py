@@ -10,7 +10,7 @@ from sfi_gguf.models import check_model, resolve
 def test_header_of_a_whole_model(tmp_path):
     path = write_model(tmp_path / "mes modèles" / "模型.gguf")
     header = check_model(resolve(str(path)))
-    assert (header.n_tensors, header.n_bytes) == (2, path.stat().st_size)
+    assert (header.n_tensors, header.n_parameters, header.n_bytes) == (2, 1024, path.stat().st_size)
     assert header.metadata == {
         "general.architecture": "llama",
         "general.type": "model",
@@ -50,7 +50,12 @@ def test_a_file_cut_anywhere(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"kind": "adapter"}, "LoRA"), ({"arch": "clip"}, "projector"), ({"n_tensors": 0}, "no model in it")],
+    [
+        ({"kind": "adapter"}, "LoRA"),
+        ({"arch": "clip"}, "projector"),
+        ({"arch": "eagle3"}, "draft head"),
+        ({"n_tensors": 0}, "no model in it"),
+    ],
 )
 def test_gguf_files_that_are_not_models(tmp_path, options, cause):
     with pytest.raises(ModelError, match=cause):

@@ -78,6 +78,37 @@ def test_choice_of_file(quant, expected):
     assert choose(models_among([*files, "m.q4_k_m.gguf", "README.md"]), quant) == expected
 
 
+@pytest.mark.parametrize(
+    ("quants", "wanted", "expected"),
+    [
+        ("BF16 Q8_0 UD-Q2_K_XL UD-Q4_K_XL UD-Q6_K_XL", None, "UD-Q4_K_XL"),
+        ("Q8_0 UD-Q4_K_XL UD-Q4_K_M", None, "UD-Q4_K_M"),
+        ("BF16 Q8_0 IQ4_XS IQ2_M", None, "IQ4_XS"),
+        ("F16 Q8_0 MXFP4_MOE", None, "MXFP4_MOE"),
+        ("F16 NVFP4", None, "NVFP4"),
+        ("F16 Q8_0 UD-Q5_K_XL Q4_0_4_4", None, "UD-Q5_K_XL"),
+        ("Q8_0 DFlash-Q4_K_M", None, "Q8_0"),
+        ("Q8_0 MXFP4_MOE", "MXFP4_MOE", "MXFP4_MOE"),
+        ("Q8_0 MXFP4_MOE", "mxfp4", "MXFP4_MOE"),
+        ("Q8_0 NVFP4", "NVFP4", "NVFP4"),
+        ("i1-Q4_K_S Q4_K_M i1-Q4_K_M", "i1-Q4_K_M", "i1-Q4_K_M"),
+        ("i1-Q4_K_S i1-Q4_K_M", "Q4_K_M", "i1-Q4_K_M"),
+        ("BF16 Q8_0", "F16", None),
+    ],
+)
+def test_the_quantizations_of_today(quants, wanted, expected):
+    chosen = choose(models_among(f"m-{quant}.gguf" for quant in quants.split()), wanted)
+    assert chosen == (expected and f"m-{expected}.gguf")
+
+
+def test_a_draft_head_is_not_taken_for_the_model(hub):
+    for name in ("eagle3-m-Q8_0", "dflash-m-Q4_K_M", "heads/DSpark-m-Q4_0", "mtp-m-Q4_K_M", "m-F16"):
+        write_model(hub.folder / f"{name}.gguf")
+    assert resolve("u/r").name == "m-F16.gguf"
+    with pytest.raises(ModelError, match=r"no Q8_0; choose one of F16$"):
+        resolve("u/r:Q8_0")
+
+
 def test_downloads_one_model_once(hub):
     for name in ("m-Q8_0.gguf", "m-Q4_K_M.gguf", "mmproj-Q4_K_M.gguf"):
         write_model(hub.folder / name)

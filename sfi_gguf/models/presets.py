@@ -1,0 +1,27 @@
+"""What comes with a model's name, beside its file: defaults for its replies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# Ollama's parameters by our names for them. Its num_ctx would only shorten a context that grows as it fills.
+_SAME = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty", "seed")
+_PARAMETERS = {name: name for name in (*_SAME, "stop")} | {"max_tokens": "num_predict"}
+
+
+@dataclass(frozen=True)
+class Presets:
+    options: Mapping[str, Any] = field(default_factory=dict)  # unchecked
+    system: str = ""
+
+    @classmethod
+    def from_modelfile(cls, parameters: Mapping[str, Any], system: str) -> Presets:
+        return cls({ours: parameters[theirs] for ours, theirs in _PARAMETERS.items() if theirs in parameters}, system)
+
+    def with_system(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """A system message of the caller's own takes its place."""
+        if not self.system or (messages and messages[0]["role"] in ("system", "developer")):
+            return messages
+        return [{"role": "system", "content": self.system}, *messages]
