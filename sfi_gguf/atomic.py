@@ -21,8 +21,11 @@ def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields an empty file, which takes the place of `path` if the body does not raise."""
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yields an empty file, which takes the place of `path` if the body does not raise.
+
+    Unless `durable`, it does not wait for the disk, so a power cut may leave the new file damaged.
+    """
     path = Path(os.path.realpath(path))  # a link stays a link
     if path.is_symlink():
         raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(path))
@@ -36,8 +39,9 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = Path(name)
     try:
         yield draft
-        with draft.open("ab") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with draft.open("ab") as file:
+                os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

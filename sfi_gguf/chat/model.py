@@ -7,7 +7,7 @@ import logging
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,14 +26,15 @@ from sfi_gguf.engine.config import KV_TYPES, ContextConfig, Rope
 from sfi_gguf.engine.unused_gpu import notice_unused_gpu
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
-from sfi_gguf.kv.capacity import Capacity, Requested
-from sfi_gguf.kv.footprint import Footprints
+from sfi_gguf.kv.capacity import Requested, capacity_for
 from sfi_gguf.kv.kv_file import fingerprint
 from sfi_gguf.kv.pool import Pool
 from sfi_gguf.kv.prompt_cache import DEFAULT_BYTES, PromptCache
 from sfi_gguf.kv.slots import Slots
 from sfi_gguf.kv.store import KvStore
 from sfi_gguf.models import check_model, resolve
+from sfi_gguf.models.locate import presets_of
+from sfi_gguf.models.presets import Presets
 from sfi_gguf.policy import SfiConfig
 
 _log = logging.getLogger("sfi_gguf")
@@ -90,27 +91,25 @@ class Model:
 
         self.path: Path = resolve(name, on_download).absolute()
         self.name = str(self.path) if os.path.exists(os.path.expanduser(name)) else os.fspath(name)  # noqa: PTH110, PTH111
-        header, vram = check_model(self.path), sum(gpu.free for gpu in backend.gpus())
-        config = ContextConfig(sfi=sfi, n_threads=n_threads, rope=rope)
-        with closing(Footprints(self.path, config)) as footprints:
-            capacity = Capacity(header, requested, footprints.measure, host.ram(), vram)
+        config, presets = ContextConfig(sfi=sfi, n_threads=n_threads, rope=rope), _usable(presets_of(name))
+        capacity = capacity_for(self.path, check_model(self.path), requested, config)
         self.n_ctx: int = capacity.n_ctx
         self.n_gpu_layers: int = capacity.n_gpu_layers
         if n_gpu_layers != 0:
             notice_unused_gpu()
-        if self.n_ctx > capacity.trained:
-            _log.warning("the model was trained on %s tokens; expect poor replies beyond that", f"{capacity.trained:,}")
+        for notice in capacity.notices():
+            _log.warning("%s", notice)
 
         weights_hash = fingerprint(self.path)  # now, since the file may be replaced while the model is open
         with ExitStack() as undo, backend.logged():
-            weights = Weights(self.path, n_gpu_layers=self.n_gpu_layers)
+            weights = Weights(self.path, n_gpu_layers=self.n_gpu_layers, paged=capacity.paged)
             undo.callback(weights.close)
             template = Template(weights, chat_template)
             undo.pop_all()
         slots = Slots(weights, replace(config, on_gpu=self.n_gpu_layers > 0), capacity)
         cache = None if cache_dir is None else PromptCache(cache_dir, cache_bytes)
         store = KvStore(self.name, weights_hash, capacity.smallest, rope, cache)
-        self._responder = Responder(weights, template, Pool(slots, store, capacity))
+        self._responder = Responder(weights, template, Pool(slots, store, capacity), presets)
         self._worker = self._responder.worker
         weakref.finalize(self, self._worker.close)  # also at exit, while the worker can still run
 
@@ -143,7 +142,8 @@ class Model:
         """Of a text alone, or of the whole prompt that `respond` would make. It does not wait for replies to end."""
         if isinstance(prompt, str):
             return len(self._worker.call(partial(self._responder.weights.tokenize, prompt, special=False)))
-        render = partial(self._responder.template.render, checked_messages(prompt), checked(options))
+        messages = self._responder.presets.with_system(checked_messages(prompt))
+        render = partial(self._responder.template.render, messages, checked(options))
         return len(self._worker.call(render).tokens)
 
     def sfi_status(self) -> SfiStats:
@@ -173,6 +173,15 @@ class Model:
 def responder_of(model: Model) -> Responder:
     """For `Conversation` and the server. It is no attribute of `Model`, whose attributes are public."""
     return model._responder  # noqa: SLF001
+
+
+def _usable(presets: Presets) -> Presets:
+    """Ollama writes "no limit" and "random" as -1, which is our leaving the option out."""
+    options: dict[str, object] = {}
+    for name, value in presets.options.items():
+        with suppress(InputError):
+            options |= checked({name: value})
+    return replace(presets, options=options)
 
 
 def _check(requested: Requested, sfi: object) -> None:

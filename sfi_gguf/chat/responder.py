@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
+from typing import cast
 
 from sfi_gguf.chat.document import N_LARGEST, Document
 from sfi_gguf.chat.events import Divergence, Message, Result
@@ -17,7 +18,7 @@ from sfi_gguf.chat.guests import Guests
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.prompt import overflow
 from sfi_gguf.chat.prompt.template import Prompt, Template
-from sfi_gguf.chat.reply import Channel
+from sfi_gguf.chat.reply import UNSTARTED, Channel
 from sfi_gguf.chat.sources import Trail, pasted
 from sfi_gguf.chat.turn import Steps, Turn
 from sfi_gguf.chat.typed import ClassSchema
@@ -25,9 +26,11 @@ from sfi_gguf.chat.worker import Worker
 from sfi_gguf.engine.context import DecodeError
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import ContextError, InputError
+from sfi_gguf.kv.aside import Abandoned
 from sfi_gguf.kv.pool import Pool
 from sfi_gguf.kv.prefix import match
 from sfi_gguf.kv.slots import Slot
+from sfi_gguf.models.presets import Presets
 
 _log = logging.getLogger("sfi_gguf")
 _SAMPLE = 1 << 18  # characters of a file that are tokenized to tell its size
@@ -57,12 +60,13 @@ class Task:
 class Responder:
     """Owns what it is given, until `worker` is closed. Call its methods through `worker`, but for `submit`."""
 
-    def __init__(self, weights: Weights, template: Template, pool: Pool) -> None:
+    def __init__(self, weights: Weights, template: Template, pool: Pool, presets: Presets) -> None:
         self.pool = pool
+        self.presets = presets
         self.weights = weights
         self.template = template
         self._last_used: Slot | None = None  # from the start of a reply until it has been tidied up
-        self.worker = Worker(tidy=self._tidy, finish=self._close)
+        self.worker = Worker(tidy=self._tidy, finish=self._close, hurry=pool.store.hurry)
         self._guests = Guests(self.worker, pool.slots.fits_beside_busy)
 
     def submit(self, prepare: Callable[[], Task]) -> Channel:
@@ -78,6 +82,7 @@ class Responder:
     ) -> Task:
         if not messages:
             raise InputError("there is no message to reply to; send one first")
+        options = self._with_presets(options)
 
         def render(kept: list[Message]) -> Prompt:
             return self._checked(self.render(kept, options, state.today if state else None))
@@ -98,6 +103,7 @@ class Responder:
         )
 
     def text_task(self, prompt: str | Sequence[int], options: Options) -> Task:
+        options = self._with_presets(options)
         if isinstance(prompt, str):
             self.refuse_huge(prompt)
         return Task(prompt=self._checked(self.template.raw(prompt, options)), options=options)
@@ -105,7 +111,7 @@ class Responder:
     def render(self, messages: list[Message], options: Options, today: date | None = None) -> Prompt:
         """The prompt need not fit, but one that is far too long is refused."""
         self.refuse_huge("".join(str(message.get("content") or "") for message in messages))
-        return self.template.render(messages, options, today)
+        return self.template.render(self.presets.with_system(messages), options, today)
 
     def run(self, task: Task, channel: Channel) -> Result:
         """Writes a reply, and in its pauses runs errands and short replies."""
@@ -131,7 +137,13 @@ class Responder:
                 sfi = replace(sfi, sparse=False)
             dense = not (sfi and sfi.reads_sparsely)
             same, n_held = self.pool.nearest(prompt.tokens, pieces)
-            slot, tokens = self.pool.take(prompt.tokens, pieces, state, saved, channel.cancelled, dense=dense)
+            take = functools.partial(
+                self.pool.take, prompt.tokens, pieces, state, saved, channel.cancelled, dense=dense
+            )
+            try:
+                slot, tokens = self.pool.slots.aside.run(take, channel.cancelled)
+            except Abandoned:
+                return UNSTARTED
             if not as_guest:
                 self._last_used = slot
             if sfi:
@@ -162,7 +174,7 @@ class Responder:
         if slot is None or (edited is not None and (not edited or slot is self._last_used)):
             return False
         if edited:
-            tokens = self.template.render(edited, options, state.today).tokens
+            tokens = self.template.render(self.presets.with_system(edited), options, state.today).tokens
             slot.context.rewind(match(slot.context.tokens, tokens, self.weights).n_cached)
         if slot.context.tokens:
             self.pool.store.save(path, slot)
@@ -194,6 +206,9 @@ class Responder:
         largest = sorted(((n_tokens(each.text), each.name) for each in longest), reverse=True)[:N_LARGEST]
         listed = ", ".join(f"{name} {n:,}" for n, name in largest)
         return f"The largest of the {len(documents):,} files, in tokens: {listed}"
+
+    def _with_presets(self, options: Options) -> Options:
+        return cast(Options, {**self.presets.options, **options})
 
     def _checked(self, prompt: Prompt) -> Prompt:
         overflow.check_fits(len(prompt.tokens), self.pool.capacity)

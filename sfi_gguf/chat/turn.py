@@ -16,6 +16,7 @@ from sfi_gguf.chat.reply import UNSTARTED, Channel, Progress
 from sfi_gguf.chat.sources import Trail
 from sfi_gguf.engine.drafting import Drafting
 from sfi_gguf.errors import ModelError
+from sfi_gguf.kv.aside import Abandoned
 from sfi_gguf.kv.slots import Slot, Slots
 
 _log = logging.getLogger("sfi_gguf")
@@ -127,8 +128,10 @@ class Turn:
         if self._channel.cancelled.value:
             return "cancelled"
         try:
-            if not self._slots.reserve(self._slot, len(self._tokens) + 1):
+            if not self._slots.grow(self._slot, len(self._tokens) + 1, self._channel.cancelled):
                 return "context"
+        except Abandoned:
+            return "cancelled"
         except (ModelError, MemoryError) as error:
             _log.warning("the context could not grow: %s", error)
             return "context"

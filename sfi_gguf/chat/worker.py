@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import queue
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import TypeVar
 from sfi_gguf.chat.events import Result
 from sfi_gguf.chat.reply import Channel, check_process
 from sfi_gguf.engine import backend
+from sfi_gguf.engine.context import Cancel
 from sfi_gguf.errors import ModelError
 
 T = TypeVar("T")
@@ -22,9 +24,11 @@ _log = logging.getLogger("sfi_gguf")
 
 
 class Worker:
-    """`tidy` runs after each reply has been delivered, and `finish` last of all."""
+    """`tidy` runs after each reply has been delivered, and `finish` last of all. Ctrl-C at closing sets `hurry`."""
 
-    def __init__(self, *, tidy: Callable[[], None], finish: Callable[[], None]) -> None:
+    def __init__(self, *, tidy: Callable[[], None], finish: Callable[[], None], hurry: Cancel) -> None:
+        self._hurry = hurry
+        self._ended = threading.Event()  # `join` cannot be called again after Ctrl-C
         self._tidy = tidy
         self._finish = finish
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -96,8 +100,20 @@ class Worker:
             self._jobs.put(None)
         for channel in self._channels.copy():
             channel.cancel()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() is self._thread:
+            return
+        self._hurry.value |= isinstance(sys.exc_info()[1], KeyboardInterrupt)
+        try:
+            self._wait()
+        except KeyboardInterrupt:
+            self._hurry.value = 1
+            self._wait()
+            raise
+
+    def _wait(self) -> None:
+        while self._thread.is_alive() and not self._ended.wait(0.2):  # on Windows, Ctrl-C does not interrupt a wait
+            pass
+        self._thread.join()
 
     def _put(self, job: Callable[[], None], channel: Channel | None = None) -> None:
         if self._closed:
@@ -111,6 +127,7 @@ class Worker:
             pass
         with backend.logged():
             self._finish()
+        self._ended.set()
 
     def _serve_one(self) -> bool:
         """A function of its own, so that a finished job does not keep its model alive while this waits."""

@@ -27,11 +27,12 @@ def run(args: argparse.Namespace) -> None:
     from sfi_gguf.engine import backend, host, native
     from sfi_gguf.models import cache_folder
 
-    gpus, ram = backend.gpus(), host.ram()
+    ram = host.ram()
+    devices = [f"{gpu.name}, {size(gpu.free)} free{' in shared RAM' * gpu.integrated}" for gpu in backend.gpus()]
     facts = [
         ("sfi-gguf", __version__),
         ("CPU", f"{native.kernel_name().decode()} kernel, {host.default_threads()} threads"),
-        *([("GPU", f"{gpu.name}, {size(gpu.free)} free") for gpu in gpus] or [("GPU", "none that this build can use")]),
+        *(("GPU", text) for text in devices or ["none that this build can use"]),
         ("memory", f"{size(ram.available)} free of {size(ram.total)}"),
         ("cache", str(cache_folder())),
     ]
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _about(name: str) -> tuple[Path, int, list[tuple[str, str]]]:
-    from sfi_gguf.chat.model import Model
+    from sfi_gguf.chat.model import Model, responder_of
     from sfi_gguf.models import check_model, needs_download
     from sfi_gguf.policy import SfiConfig
 
@@ -57,13 +58,13 @@ def _about(name: str) -> tuple[Path, int, list[tuple[str, str]]]:
     n_layers, trained = header.n_layers, header.trained_length
     on_gpu = min(max(model.n_gpu_layers - 1, 0), n_layers)  # llama.cpp counts the output layer
     applies = f"applies, with the {status.kernel} kernel, beyond {SfiConfig().budget(0):,} tokens"
-    fitting = "all" if model.n_ctx >= trained else f"{model.n_ctx:,}"
+    fitting = "all fit now" if model.n_ctx >= trained else f"now {responder_of(model).pool.capacity.summary}"
     facts = [
         ("model", str(model.path)),
         ("weights", f"{size(header.n_bytes)}, {header.metadata['general.architecture']}, {n_layers} layers"),
         ("device", f"GPU, for {on_gpu} of {n_layers} layers" if model.n_gpu_layers else "CPU"),
         ("SFI", f"does not apply: {status.reason}" if status.reason else applies),
-        ("context", f"trained on {trained:,} tokens; {fitting} fit now"),
+        ("context", f"trained on {trained:,} tokens; {fitting}"),
     ]
     return model.path, trained, facts
 

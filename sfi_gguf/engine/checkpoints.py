@@ -26,6 +26,11 @@ def set_state(ctx: int, state: np.ndarray, flags: int = 0) -> bool:
     return bool(llama_cpp.llama_state_seq_set_data_ext(ctx, state.ctypes.data_as(_BYTES), len(state), 0, flags))
 
 
+def most_bytes(n_bytes: int) -> int:
+    """What one context's checkpoints of this size take together."""
+    return min(MAX_COUNT * n_bytes, max(MAX_BYTES, _MIN_COUNT * n_bytes))
+
+
 class Checkpoints:
     """`states` maps a number of tokens to the state after them. They lie closer together towards the end.
 
@@ -42,9 +47,10 @@ class Checkpoints:
     def take(self, ctx: int, n_tokens: int) -> None:
         if n_tokens == 0 or n_tokens in self.states:
             return
-        state = self.states[n_tokens] = get_state(ctx, _PARTIAL)
-        while len(self.states) > min(max(MAX_BYTES // len(state), _MIN_COUNT), MAX_COUNT):
-            del self.states[self._least_missed()]
+        n_bytes = llama_cpp.llama_state_seq_get_size_ext(ctx, 0, _PARTIAL)
+        while (len(self.states) + 1) * n_bytes > most_bytes(n_bytes):
+            del self.states[self._least_missed(n_tokens)]
+        self.states[n_tokens] = get_state(ctx, _PARTIAL)
 
     def last_within(self, n_tokens: int) -> int:
         return max((n for n in self.states if n <= n_tokens), default=0)
@@ -56,8 +62,8 @@ class Checkpoints:
         self.states = {n: state for n, state in self.states.items() if n <= n_tokens}
         self.pins = {name: n for name, n in self.pins.items() if n <= n_tokens}
 
-    def _least_missed(self) -> int:
+    def _least_missed(self, end: int) -> int:
         """The one that leaves the smallest gap for its distance from the end, where edits are likeliest."""
-        at = [0, *sorted(self.states)]
+        at = [0, *sorted(self.states), end]
         loose = [i for i in range(1, len(at) - 1) if at[i] not in self.pins.values()]
         return at[min(loose, key=lambda i: (at[i + 1] - at[i - 1]) / (at[-1] - at[i + 1] + 1))]

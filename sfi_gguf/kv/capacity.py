@@ -5,19 +5,24 @@ from __future__ import annotations
 import bisect
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
-from sfi_gguf.engine.config import KvTypes, Rope
+from sfi_gguf.engine import backend, host
+from sfi_gguf.engine.config import ContextConfig, KvTypes, Rope
 from sfi_gguf.engine.host import Ram
 from sfi_gguf.errors import InputError, ModelError
-from sfi_gguf.kv.footprint import Bytes, Footprint
+from sfi_gguf.kv.footprint import Bytes, Footprint, Footprints
 from sfi_gguf.models import Header
+from sfi_gguf.models.ollama_only import naming_another_copy
 
 SHORT = 2048  # tokens; there is always room for one such context beside the longest
-_FLOOR = 4096  # tokens that are allowed whatever the memory, since weights are mapped and can be paged out
+_FLOOR = 4096  # tokens that are allowed whatever the memory
 _PLANNED = 16384  # tokens that VRAM is kept for, where no length is given
+_AMPLE = 65536  # tokens; where memory allows fewer, the user is told
 REPLY_ROOM = 1024  # tokens that a prompt should leave for its reply
 _STEP = 256  # llama.cpp rounds a context up to this
 _HOST_OVERHEAD = 256 << 20  # Python, the vocabulary and the CPU's work buffer
@@ -44,36 +49,80 @@ class Requested:
     rope: Rope = Rope()  # noqa: RUF009
 
 
-class Capacity:
-    """`limits` has the longest context for each choice of KV types, the preferred first. `vram` is free bytes.
+def capacity_for(path: Path, header: Header, requested: Requested, config: ContextConfig) -> Capacity:
+    """On this machine, as it is now."""
+    ram, gpus = host.ram(), [] if requested.n_gpu_layers == 0 else backend.gpus()  # asking wakes a GPU
+    discrete = [gpu.free for gpu in gpus if not gpu.integrated]  # beside one, llama.cpp uses no integrated GPU
+    vram = sum(discrete) or max((gpu.free for gpu in gpus), default=0)
+    with closing(Footprints(path, config)) as footprints, naming_another_copy(path, header):
+        return Capacity(header, requested, footprints.measure, ram, vram, integrated=bool(gpus) and not discrete)
 
-    `measure` takes KV types and the layers on the GPU, and is called only from here.
+
+class Capacity:
+    """`limits` has the longest context for each choice of KV types, the preferred first.
+
+    The model and its contexts leave an eighth of the free RAM spare, for a cache that is being moved or copied.
+    Weights that would leave the contexts less than an eighth are `paged`: they stay in their file, and do not count.
+
+    `vram` is free bytes. `measure` takes KV types and the layers on the GPU, and is called only from here.
     """
 
     def __init__(
-        self, header: Header, requested: Requested, measure: Callable[[KvTypes, int], Footprint], ram: Ram, vram: int
+        self,
+        header: Header,
+        requested: Requested,
+        measure: Callable[[KvTypes, int], Footprint],
+        ram: Ram,
+        vram: int,
+        *,
+        integrated: bool = False,
     ) -> None:
         self._requested = requested
         self._measure = measure
         self._impossible: set[KvTypes] = set()
         self._footprint = functools.cache(self._measure_or_f16)
-        self._ram = ram.available - ram.total // 4
-        self._vram = vram
+        self._available, self._gpu_free = ram.available, vram
+        spare = ram.available // 8
+        # An integrated GPU takes a copy of its layers. A Mac's maps them, so they can be paged like the CPU's.
+        self._vram = min(vram, ram.available - spare) if integrated and sys.platform != "darwin" else vram
+        self._shares_ram = integrated or sys.platform == "darwin"
         self.trained = _scaled_length(header, requested.rope)
         self._longest = requested.n_ctx or self.trained
         self.preferred = KvTypes(requested.type_k or "f16", requested.type_v or "f16")
         self.n_gpu_layers = self._choose_layers(header.n_layers + 1)  # the output layer counts
+        weights = self._footprint(self.preferred, self.n_gpu_layers).weights
+        left = ram.available - _HOST_OVERHEAD - self._in_ram(weights)
+        self.paged = left < spare
+        self._peak_room, self._room = max(left, spare), max(left - spare, spare)  # RAM for contexts
+        self._short = Shape(SHORT, self.preferred)
         self.limits = {self.preferred: self._limit(self.preferred)}
         if self.limits[self.preferred] < self._longest and self._can_fall_back(self.n_gpu_layers):
             self.limits[_FALLBACK] = self._limit(_FALLBACK)
         if requested.n_ctx:  # settle on one type now, since a change reads the conversation again
             types = list(self.limits)[-1]
+            self._short = Shape(SHORT, types)
             if self.limits[types] < requested.n_ctx:
-                self._ram = ram.available  # whoever names a length may have the spare quarter too
+                self._room = self._peak_room  # whoever names a length may have the spare eighth too
                 self._check_fits(Shape(requested.n_ctx, types))
             self.limits = {types: requested.n_ctx}
         self.n_ctx = max(self.limits.values())
         self.smallest = smallest_size(header, self.n_ctx)
+
+    @property
+    def summary(self) -> str:
+        """The size of the context, and what limits it."""
+        n_f16 = self.limits.get(self.preferred, self.n_ctx)
+        types = f" (with {_FALLBACK.k} KV past {n_f16:,})" if n_f16 < self.n_ctx else ""
+        return f"{self.n_ctx:,} tokens{types}, limited by {self._bound()}"
+
+    def notices(self) -> Iterator[str]:
+        """What a user should hear at loading."""
+        if self.paged:
+            yield f"the model barely fits in {self._free_ram()}, if at all, so it may be slow; close other programs"
+        if self.n_ctx > self.trained:
+            yield f"the model was trained on {self.trained:,} tokens; expect poor replies beyond that"
+        elif self.n_ctx < min(self._longest, _AMPLE):
+            yield f"the context holds {self.summary}"
 
     def types_for(self, n_prompt: int) -> KvTypes:
         wanted = min(n_prompt + REPLY_ROOM, self.n_ctx)
@@ -87,12 +136,21 @@ class Capacity:
         if n_tokens + _STEP <= SHORT and self.smallest <= SHORT:
             size = min(size, SHORT)
         # Growing holds a copy for a moment. Where the last such copy would not fit, take the last step early.
-        crowded = size > limit // 3 and not self.fits([Shape(limit, types), Shape(size, types)])
+        crowded = not self.fits_moving([Shape(limit, types)], Shape(size, types))
         return Shape(limit if crowded and size > SHORT else min(size, limit), types)
 
     def fits(self, contexts: Sequence[Shape]) -> bool:
-        host, gpu = self._needs(contexts, self.n_gpu_layers)
-        return (host <= self._ram and gpu <= self._vram) or sum(size for size, _ in contexts) <= _FLOOR + SHORT
+        """Beside long ones, there must be room for a short one."""
+        if all(size > SHORT for size, _ in contexts):
+            contexts = [*contexts, self._short]
+        fit = self._ram_for(contexts) <= self._room and self._vram_for(contexts, self.n_gpu_layers) <= self._vram
+        return fit or sum(size for size, _ in contexts) <= _FLOOR + SHORT
+
+    def fits_moving(self, contexts: Sequence[Shape], held: Shape) -> bool:
+        """Whether they fit, and for a moment also a copy of `held` tokens that is on its way to one of them."""
+        state = self._footprint(held.types, self.n_gpu_layers).of_state(held.size) if held.size else 0
+        is_small = sum(size for size, _ in [*contexts, held]) <= _FLOOR + SHORT
+        return self.fits(contexts) and (self._ram_for(contexts) + state <= self._peak_room or is_small)
 
     def way_out(self, n_tokens: int) -> str:
         """What to do about a prompt that is too long."""
@@ -102,7 +160,7 @@ class Capacity:
         wanted = min(wanted, self.trained)
         if self._requested.n_ctx:
             return f"shorten it, or raise the limit with -c {wanted} (n_ctx)"
-        return f"shorten it, close other programs, or let it take more of the memory with -c {wanted} (n_ctx)"
+        return f"{self._bound()} limits it, so shorten it, close other programs, or try -c {wanted} (n_ctx)"
 
     def _measure_or_f16(self, types: KvTypes, n_gpu_layers: int) -> Footprint:
         """Types that the model cannot have count as f16. If they were asked for, the first reply names the fault."""
@@ -129,23 +187,44 @@ class Capacity:
         planned = self._requested.n_ctx or min(self._longest, _PLANNED)
 
         def too_many(n: int, types: KvTypes = self.preferred) -> bool:
-            return self._needs([Shape(planned, types), Shape(SHORT, types)], n).gpu > self._vram
+            return self._vram_for([Shape(planned, types), Shape(SHORT, types)], n) > self._vram
 
         if not too_many(every) or (self._can_fall_back(every) and not too_many(every, _FALLBACK)):
             return every
         return bisect.bisect_left(range(1, every), True, key=too_many)
 
-    def _needs(self, contexts: Sequence[Shape], n_gpu_layers: int) -> Bytes:
-        parts = [self._footprint(types, n_gpu_layers).of_context(size) for size, types in contexts]
-        parts.append(self._footprint(self.preferred, n_gpu_layers).weights)
-        host, gpu = _HOST_OVERHEAD + sum(part.host for part in parts), sum(part.gpu for part in parts)
+    def _in_ram(self, n_bytes: Bytes) -> int:
+        return n_bytes.host + n_bytes.gpu * self._shares_ram
+
+    def _ram_for(self, contexts: Sequence[Shape]) -> int:
+        return sum(self._in_ram(self._footprint(types, self.n_gpu_layers).of_context(n)) for n, types in contexts)
+
+    def _vram_for(self, contexts: Sequence[Shape], n_gpu_layers: int) -> int:
+        """With the weights."""
         if not n_gpu_layers:
-            return Bytes(host, 0)
-        return Bytes(host + gpu * (sys.platform == "darwin"), gpu + _GPU_OVERHEAD)  # a Mac's GPU uses its RAM
+            return 0
+        caches = sum(self._footprint(types, n_gpu_layers).of_context(size).gpu for size, types in contexts)
+        return _GPU_OVERHEAD + self._footprint(self.preferred, n_gpu_layers).weights.gpu + caches
+
+    def _bound(self) -> str:
+        if self._requested.n_ctx:
+            return "-c (n_ctx)"
+        if self.n_ctx == self.trained:
+            return "the model's training"
+        return self._lacking(Shape(self.n_ctx + _STEP, max(self.limits, key=self.limits.__getitem__)))
+
+    def _free_ram(self) -> str:
+        return f"the free RAM ({self._available / 1e9:,.1f} GB)"
+
+    def _lacking(self, shape: Shape) -> str:
+        """The memory that a context of this shape runs out of."""
+        if self._vram_for([shape, self._short], self.n_gpu_layers) > self._gpu_free:
+            return f"the GPU's free memory ({self._gpu_free / 1e9:,.1f} GB)"
+        return self._free_ram()
 
     def _limit(self, types: KvTypes) -> int:
         def too_long(n_steps: int) -> bool:
-            return not self.fits([Shape(n_steps * _STEP, types), Shape(SHORT, types)])
+            return not self.fits([Shape(n_steps * _STEP, types), self._short])
 
         n_steps = bisect.bisect_left(range(1, self._longest // _STEP + 2), True, key=too_long)
         return min(n_steps * _STEP, self._longest)
@@ -155,7 +234,8 @@ class Capacity:
             n_bytes = sum(self._footprint(shape.types, self.n_gpu_layers).of_context(shape.size))
             raise InputError(
                 f"a context of {shape.size:,} tokens needs {n_bytes / 1e9:,.1f} GB beside the model with "
-                f"{shape.types.k} KV, and there is room for {limit:,} tokens; use -c {limit} (n_ctx) or less"
+                f"{shape.types.k} KV, and {self._lacking(shape)} has room for {limit:,} tokens; "
+                f"use -c {limit} (n_ctx) or less"
             )
 
 

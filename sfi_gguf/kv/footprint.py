@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sfi_gguf.engine import backend, checkpoints
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
-from sfi_gguf.engine.weights import Weights
+from sfi_gguf.engine.weights import Weights, catching_aborts
 
 # Even such a context keeps an index of its cells, so a length that may be absurd is not measured itself.
 # The selection grows between the last two.
@@ -23,17 +23,35 @@ class Bytes(NamedTuple):
     gpu: int
 
 
+class Sample(NamedTuple):
+    """A context of one length: its caches and compute buffers, and one of its checkpoints."""
+
+    host: int
+    gpu: int
+    checkpoint: int = 0
+
+
 class Footprint(NamedTuple):
     weights: Bytes
-    contexts: dict[int, Bytes]  # by length, with their checkpoints
+    samples: dict[int, Sample]  # by length
 
     def of_context(self, size: int) -> Bytes:
+        """With all its checkpoints."""
+        host, gpu, checkpoint = self._at(size)
+        return Bytes(host + checkpoints.most_bytes(checkpoint), gpu)
+
+    def of_state(self, n_tokens: int) -> int:
+        """At most what a copy of a cache takes on its way to another context, which is through the host's memory."""
+        host, gpu, _ = self._at(n_tokens)
+        return host + gpu
+
+    def _at(self, size: int) -> Sample:
         """On the line through the two nearest lengths."""
-        lengths = list(self.contexts)
+        lengths = list(self.samples)
         after = bisect.bisect_left(lengths, size, 1, len(lengths) - 1)
         low, high = lengths[after - 1], lengths[after]
-        pairs = zip(self.contexts[low], self.contexts[high], strict=True)
-        return Bytes(*(a + (b - a) * (size - low) // (high - low) for a, b in pairs))
+        pairs = zip(self.samples[low], self.samples[high], strict=True)
+        return Sample(*(a + (b - a) * (size - low) // (high - low) for a, b in pairs))
 
 
 class Footprints:
@@ -49,14 +67,14 @@ class Footprints:
         if n_gpu_layers not in self._loads:
             self.close()
             self._loads[n_gpu_layers] = Weights(self._path, n_gpu_layers=n_gpu_layers, no_alloc=True)
-        config, contexts = replace(self._config, on_gpu=n_gpu_layers > 0), {}
-        window = self._loads[n_gpu_layers].window  # its cache stops growing about a batch beyond it
-        for size in sorted({*_LENGTHS, *([window + 512] if _LENGTHS[0] < window < _LENGTHS[-1] else [])}):
-            with closing(Context.open(self._loads[n_gpu_layers], config, size, kv_types)) as context:
+        config, samples = replace(self._config, on_gpu=n_gpu_layers > 0), {}
+        weights = self._loads[n_gpu_layers]
+        full = weights.window + config.params(_LENGTHS[-1], kv_types).n_ubatch  # where a window's cache stops growing
+        for size in sorted({*_LENGTHS, *([full - full % -256] if _LENGTHS[0] < full < _LENGTHS[-1] else [])}):
+            with catching_aborts(), closing(Context.open(weights, config, size, kv_types)) as context:
                 found = context.footprint()
-            copies = min(checkpoints.MAX_COUNT * found.checkpoint, checkpoints.MAX_BYTES)
-            contexts[size] = Bytes(found.context[0] + copies, found.context[1])
-        return Footprint(Bytes(*found.weights), contexts)
+            samples[size] = Sample(found.context[0], found.context[1], found.checkpoint)
+        return Footprint(Bytes(*found.weights), samples)
 
     def close(self) -> None:
         with backend.logged():

@@ -79,11 +79,12 @@ def size_of(context: Context) -> int:
     return context.file_size() + checkpoints + 8 * len(context.tokens) + 8192
 
 
-def write(path: Path, context: Context, *, key: str, model: str, n_prompt: int) -> None:
-    """Raises OSError."""
-    with replacing(path) as draft:
+def write(path: Path, context: Context, *, key: str, model: str, n_prompt: int, cancel: Cancel | None = None) -> None:
+    """Raises OSError, also if it is cancelled."""
+    cancel = Cancel() if cancel is None else cancel
+    with replacing(path, durable=False) as draft:  # that wait cannot be cancelled, and the checksum finds any damage
         _check_room(draft, size_of(context))
-        n_bytes = context.save(draft)
+        n_bytes = context.save(draft, cancel)
         if not n_bytes or n_bytes != draft.stat().st_size:
             raise OSError(errno.EIO, "the write was cut short")
         states = context.checkpoints.states
@@ -102,7 +103,9 @@ def write(path: Path, context: Context, *, key: str, model: str, n_prompt: int) 
             file.seek(n_bytes)
             file.writelines(state.data for state in states.values())
             n_index = file.write(json.dumps(index, separators=(",", ":")).encode())
-            file.write(_FOOTER.pack(n_index, _crc(file, file.tell(), Cancel()), _MAGIC))
+            if (crc := _crc(file, file.tell(), cancel)) is None:
+                raise OSError(errno.EIO, "the write was cut short")
+            file.write(_FOOTER.pack(n_index, crc, _MAGIC))
 
 
 def copy(source: Path, path: Path) -> None:
@@ -147,6 +150,7 @@ def load(found: KvFile, context: Context, cancel: Cancel) -> bool:
             _, crc, _ = _footer(file)
             if _crc(file, found.stat.st_size - _FOOTER.size, cancel) != crc:
                 return False
+            context.clear()  # its own checkpoints go before the file's come
             file.seek(found.state_bytes)
             states = {n_tokens: np.frombuffer(file.read(size), np.uint8) for n_tokens, size in found.checkpoints}
     except (OSError, ValueError):

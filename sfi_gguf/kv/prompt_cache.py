@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sfi_gguf.atomic import remove_drafts
-from sfi_gguf.engine.context import Context
+from sfi_gguf.engine.context import Cancel, Context
 from sfi_gguf.kv import kv_file
 from sfi_gguf.kv.prefix import common_length
 from sfi_gguf.policy.reading import CHUNK
@@ -75,9 +75,9 @@ class PromptCache:
                 return True
         return False
 
-    def offer(self, context: Context, n_prompt: int, *, key: str, model: str) -> None:
+    def offer(self, context: Context, n_prompt: int, cancel: Cancel, *, key: str, model: str) -> None:
         """Stores a context whose prompt has grown well past what is stored: an entry is large and slow to write."""
-        if n_prompt < MIN_TOKENS:
+        if n_prompt < MIN_TOKENS or cancel.value:
             return
         tokens = context.tokens
         shared = [(common_length(found.tokens, tokens), found) for found in self.files(key)]
@@ -94,9 +94,9 @@ class PromptCache:
         }
         try:
             self._make_room(kv_file.size_of(context), outgrown)
-            kv_file.write(path, context, key=key, model=model, n_prompt=n_prompt)
+            kv_file.write(path, context, key=key, model=model, n_prompt=n_prompt, cancel=cancel)
         except OSError as error:
-            level = logging.INFO if self._warned else logging.WARNING
+            level = logging.INFO if self._warned or cancel.value else logging.WARNING
             _log.log(level, "this prompt is not cached in %s: %s", self._folder, error.strerror)
             self._warned = True
         else:

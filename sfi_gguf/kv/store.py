@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sfi_gguf._llama_cpp.llama_cpp import LLAMA_STATE_SEQ_VERSION
@@ -24,6 +24,7 @@ class KvStore:
     smallest: int  # as `Capacity.smallest`
     rope: Rope
     cache: PromptCache | None
+    hurry: Cancel = field(default_factory=Cancel)  # once it is set, writes give up and leave the old files
 
     def better_than(
         self, slot: Slot, prompt: list[int], pieces: Pieces | None, saved: Path | None, *, dense: bool = False
@@ -58,12 +59,13 @@ class KvStore:
         return False
 
     def save(self, path: Path, slot: Slot) -> None:
-        kv_file.write(path, slot.context, key=self._key(slot), model=self.model, n_prompt=slot.n_prompt)
+        key = self._key(slot)
+        kv_file.write(path, slot.context, key=key, model=self.model, n_prompt=slot.n_prompt, cancel=self.hurry)
 
     def offer(self, slot: Slot) -> None:
         if self.cache:
             n_prompt = min(slot.n_prompt, len(slot.context.tokens))
-            self.cache.offer(slot.context, n_prompt, key=self._key(slot), model=self.model)
+            self.cache.offer(slot.context, n_prompt, self.hurry, key=self._key(slot), model=self.model)
 
     def _key(self, slot: Slot) -> str:
         """All that a KV depends on. Its spelling is part of the format: any change orphans users' files."""

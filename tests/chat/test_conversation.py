@@ -94,7 +94,7 @@ def test_side_requests_cost_no_conversation_its_cache(model):
 @pytest.mark.parametrize("tight", [False, True])
 def test_nor_a_short_chat_with_or_without_an_owner(tiny, monkeypatch, tight):
     if tight:
-        monkeypatch.setattr(host, "ram", lambda: host.Ram(16 << 30, 4 << 30))
+        monkeypatch.setattr(host, "ram", lambda: host.Ram(16 << 30, 0))
     with open_model(tiny()) as model:
         chat, history = Conversation(model, **QUICK), [{"role": "user", "content": words(900, seed=9)}]
         chat.ask(words(1500))
@@ -190,7 +190,8 @@ def test_the_cache_starts_small_and_grows_during_a_reply(endless):
 
 
 def test_q8_0_is_used_where_f16_does_not_fit_and_it_says_so(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(host, "ram", lambda: host.Ram(0, (256 + 24) << 20))
+    monkeypatch.setattr("sfi_gguf.kv.capacity._HOST_OVERHEAD", 0)
+    monkeypatch.setattr(host, "ram", lambda: host.Ram(0, 24 << 20))
     with open_model(tiny(n_ctx_train=1 << 17), n_ctx=12000) as model:
         Conversation(model, **QUICK).ask("Hello")
         assert slots(model)[0].shape.types == ("q8_0", "q8_0")

@@ -2,17 +2,22 @@
 
 import hashlib
 import json
-import logging
+import re
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
 import pytest
+from chat_tools import open_model
 from huggingface_hub import constants
 from model_files import write_model
 
+from sfi_gguf import Conversation
 from sfi_gguf.cli.main import main
 from sfi_gguf.errors import ModelError
-from sfi_gguf.models import cache_folder, local_models, ollama, resolve
+from sfi_gguf.models import cache_folder, check, local_models, ollama, resolve
+from sfi_gguf.models.header import read_header
 
 OLD = "manifests/registry.ollama.ai"
 
@@ -90,6 +95,7 @@ def test_ollamas_newer_tree_wins_and_llama_cpps_runner_is_chosen(home):
 def test_ollamas_default_folder(home, monkeypatch):
     monkeypatch.delenv("OLLAMA_MODELS")
     assert ollama.stores()[0] == home / ".ollama" / "models"
+    assert ({Path("/var/lib/ollama"), Path("/var/lib/ollama/models")} < {*ollama.stores()}) == (sys.platform == "linux")
 
 
 def test_a_file_wins_over_an_ollama_name_but_a_folder_does_not(home):
@@ -128,11 +134,49 @@ def test_a_missing_ollama_name(home):
         resolve("qwen3:8b")
 
 
-def test_an_unused_system_prompt_is_mentioned(home, caplog):
-    pull(home, f"{OLD}/library/m/latest", kinds=("model", "system"))
-    with caplog.at_level(logging.INFO, "sfi_gguf.models"):
-        resolve("m")
-    assert "Modelfile is not used" in caplog.text
+def create(home, weights, **texts):
+    """As `ollama create m`."""
+    data = {"model": weights.read_bytes()} | {kind: text.encode() for kind, text in texts.items()}
+    layers = [{"mediaType": f"application/vnd.ollama.image.{kind}", "digest": blob(home, data[kind])} for kind in data]
+    write(home / "ollama" / OLD / "library/m/latest", {"layers": layers})
+
+
+def test_a_modelfile_gives_the_defaults(home, tiny):
+    question, system = [{"role": "user", "content": "the cat"}], {"role": "system", "content": "a red dog"}
+    with open_model(tiny()) as plain:
+        whole = plain.respond([system, *question], temperature=0, max_tokens=12).result()
+        n_own = plain.count_tokens([system | {"content": "a"}, *question])
+    parameters = {"temperature": 0, "num_predict": 12, "seed": -1, "num_ctx": 2048, "top_k": "many", "mirostat": 2}
+    create(home, tiny(), params=json.dumps(parameters), system=system["content"])
+    with open_model("m") as model, Conversation(model) as chat:
+        assert (chat.ask("the cat").text, len(chat.messages), model.n_ctx) == (whole.text, 2, 4096)
+        assert model.count_tokens(question) == whole.prompt_tokens
+        own = model.respond([system | {"content": "a"}, *question], max_tokens=3).result()
+        assert (own.prompt_tokens, own.reply_tokens) == (n_own, 3)
+    create(home, tiny(), params=json.dumps(parameters | {"stop": [whole.text[6:12]]}), system=system["content"])
+    with open_model("m") as model:
+        assert model.respond(question).result().text == whole.text[: whole.text.index(whole.text[6:12])]
+
+
+@pytest.mark.parametrize(
+    ("arch", "billions", "way_out"),
+    [
+        ("gemma3", 4.3, "ggml-org/gemma-3-4b-it-GGUF"),
+        ("gemma4", 8.0, "ggml-org/gemma-4-E4B-it-GGUF"),
+        ("gptoss", 20.9, "ggml-org/gpt-oss-20b-GGUF"),
+        ("qwen35", 9.7, "unsloth/Qwen3.5-9B-GGUF"),
+        ("mistral3", 3.8, "mistralai/Ministral-3-3B-Instruct-2512-GGUF"),
+        ("lfm2", 1.17, "LiquidAI/LFM2.5-1.2B-Thinking-GGUF"),
+        ("lfm2", 9, "a GGUF of it from Hugging Face"),
+    ],
+)
+def test_a_file_that_only_ollama_reads_names_one_that_works(home, monkeypatch, arch, billions, way_out):
+    create(home, write_model(home / "m.gguf", arch=arch))
+    monkeypatch.setattr(check, "read_header", lambda path: replace(read_header(path), n_parameters=billions * 1e9))
+    with pytest.raises(ModelError, match=rf"cannot load .*only Ollama reads; use {re.escape(way_out)}"):
+        open_model("m")
+    with pytest.raises(ModelError, match=r"; try another model$"):
+        open_model(home / "m.gguf")
 
 
 @pytest.mark.parametrize("folder", [".lmstudio/models", ".cache/lm-studio/models", "pointed/models", "moved"])
