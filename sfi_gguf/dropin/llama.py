@@ -6,29 +6,60 @@ import inspect
 import logging
 import operator
 import os
-from collections.abc import Generator, Sequence
-from functools import partial
-from itertools import takewhile
-from typing import Any
+from collections.abc import Callable, Collection, Generator, Sequence
+from functools import partial, wraps
+from itertools import pairwise, takewhile
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from sfi_gguf._llama_cpp import llama as upstream
+from sfi_gguf.dropin.messages import Formatter, with_text
 from sfi_gguf.dropin.state import FORMAT_VERSION, check_state
+from sfi_gguf.dropin.turns import Turns
 from sfi_gguf.engine import backend, host
 from sfi_gguf.engine.context import Context, DecodeError
 from sfi_gguf.engine.drafting import Drafting
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.engine.unused_gpu import notice_unused_gpu
+from sfi_gguf.engine.weights import catching_aborts
 from sfi_gguf.errors import ModelError, StateError
+from sfi_gguf.models.check import check_metadata
+from sfi_gguf.models.header import read_header
 from sfi_gguf.policy import SfiConfig
 
 _log = logging.getLogger("sfi_gguf")
 _DEFAULT = SfiConfig()
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _in_turn(method: Method) -> Method:
+    """For whatever touches the context."""
+
+    @wraps(method)
+    def call(self: Llama, *args: Any, **kwargs: Any) -> Any:
+        with self._turns.take():
+            self._check_open()
+            return method(self, *args, **kwargs)
+
+    return cast(Method, call)
+
+
+def _while_open(method: Method) -> Method:
+    """For what only asks about the model, and need not wait."""
+
+    @wraps(method)
+    def call(self: Llama) -> Any:
+        self._check_open()
+        return method(self)
+
+    return cast(Method, call)
+
 
 class Llama(upstream.Llama):  # type: ignore[misc]
-    """`llama_cpp.Llama` with Slow-Fast Inference.
+    """`llama_cpp.Llama` with Slow-Fast Inference. Threads that share one take turns.
 
     Args:
         model_path: A GGUF file.
@@ -37,6 +68,15 @@ class Llama(upstream.Llama):  # type: ignore[misc]
     """
 
     n_tokens: int
+    _sampler: Any
+    _chat_formatter = Formatter
+
+    reset = _in_turn(upstream.Llama.reset)
+    sample = _in_turn(upstream.Llama.sample)
+    embed = _in_turn(upstream.Llama.embed)
+    n_ctx = _while_open(upstream.Llama.n_ctx)
+    n_embd = _while_open(upstream.Llama.n_embd)
+    pooling_type = _while_open(upstream.Llama.pooling_type)
 
     def __init__(self, model_path: str | os.PathLike[str], *, sfi: SfiConfig | None = _DEFAULT, **kwargs: Any) -> None:
         if sfi is not None and not isinstance(sfi, SfiConfig):
@@ -46,11 +86,14 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         for name in ("n_threads", "n_threads_batch"):  # upstream counts all of the machine's CPUs
             kwargs[name] = kwargs.get(name) or host.default_threads()
         self._sfi = sfi
+        self._turns = Turns()
         self._prompt_is_next = False
         self._drafting: Drafting | None = None  # while `generate` runs
         with upstream.suppress_stdout_stderr(disable=kwargs.get("verbose", True)):
             backend.cpu_variant()  # llama.cpp would abort without one
-        super().__init__(os.fspath(model_path), **kwargs)
+        _check_file(Path(model_path), kwargs.get("kv_overrides") or ())
+        with catching_aborts():
+            super().__init__(os.fspath(model_path), **kwargs)
 
         if kwargs.get("n_gpu_layers") != 0 and not kwargs.get("vocab_only"):
             notice_unused_gpu()
@@ -76,10 +119,12 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         """The steps taken so far, the kernel in use, and the reason if SFI is off."""
         return self._context.stats
 
+    @_in_turn
     def eval(self, tokens: Sequence[int]) -> None:
         """Evaluate tokens. Several are a prompt. One alone is a step of a reply."""
-        self._check_open()
         is_step = len(tokens) == 1 and not self._prompt_is_next and 0 <= tokens[0] < self._n_vocab
+        # A batch rounds otherwise than one token, and a cached prompt's last token is read alone. So every prompt's is.
+        last_alone = self._prompt_is_next and self._context.off_reason is None
         self._prompt_is_next, context = False, self._context
         drafting = self._drafting
         if drafting and not (is_step and drafting.n_tokens == self.n_tokens):
@@ -94,8 +139,9 @@ class Llama(upstream.Llama):  # type: ignore[misc]
             tokens = [*history[self.n_tokens :], *tokens]
         end = self.n_tokens + len(tokens)
         sparse = context.sparse_positions(end) if reads_sparsely else range(0)
-        for start in range(0, len(tokens), self.n_batch):
-            batch = [operator.index(token) for token in tokens[start : start + self.n_batch]]
+        n_batched = max(len(tokens) - last_alone, 0)
+        for start, stop in pairwise(sorted({*range(0, n_batched, self.n_batch), n_batched, len(tokens)})):
+            batch = [operator.index(token) for token in tokens[start:stop]]
             try:
                 if is_step and drafting:
                     drafting.step(batch[0], self.n_ctx() - end)
@@ -114,20 +160,18 @@ class Llama(upstream.Llama):  # type: ignore[misc]
 
     def generate(self, tokens: Sequence[int], *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:
         """Generate tokens after a prompt, as `llama_cpp.Llama.generate` does."""
-        # After a cache hit, what is left of the prompt may be a single token.
-        self._prompt_is_next = True
-        self._settle()
-        drafting = self._drafting = Drafting(self._context, None if self.draft_model is None else self._ask_draft_model)
-        try:
-            yield from super().generate(tokens, *args, **kwargs)
-        finally:
-            if self._drafting is drafting:  # an abandoned generator may be closed during a later one
-                self._settle()
-                self._prompt_is_next, self._drafting = False, None
+        return self._turns.through(self._reply_to(tokens, *args, **kwargs))
 
+    @_in_turn
+    @wraps(upstream.Llama.create_chat_completion)
+    def create_chat_completion(self, messages: list[Any], *args: Any, **kwargs: Any) -> Any:
+        if self.chat_handler is None and self.chat_format not in self._chat_handlers:  # one of upstream's own formats
+            messages = with_text(messages, null_calls=True)
+        return super().create_chat_completion(messages, *args, **kwargs)
+
+    @_in_turn
     def save_state(self) -> Any:
         """Copy the tokens and the KV cache. The selection is not saved: the next step makes a new one."""
-        self._check_open()
         self._settle()
         if not (data := self._context.to_bytes()):
             raise StateError("llama.cpp could not copy the KV cache")
@@ -138,13 +182,13 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         state.sfi_format_version = 1 if state.sfi_first_sparse is None else FORMAT_VERSION
         return state
 
+    @_in_turn
     def load_state(self, state: Any) -> None:
         """Restore what `save_state` returned.
 
         Raises:
             StateError: It does not fit. The model stays usable, though its context may now be empty.
         """
-        self._check_open()
         check_state(state, self.n_ctx(), self._n_vocab)
         self._settle()
         tokens = [int(token) for token in state.input_ids[: state.n_tokens]]
@@ -164,7 +208,48 @@ class Llama(upstream.Llama):  # type: ignore[misc]
     def close(self) -> None:
         """Free the model."""
         if hasattr(self, "_stack"):  # __del__ also runs after a refused argument
-            super().close()
+            with self._turns.take(urgent=True):
+                super().close()
+
+    def _create_completion(self, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
+        self._check_open()
+        return self._turns.through(super()._create_completion(*args, **kwargs))
+
+    def _reply_to(self, tokens: Sequence[int], *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:
+        self._check_open()
+        self._settle()
+        self._prompt_is_next = True  # after a cache hit, what is left of it may be a single token
+        drafting = self._drafting = Drafting(self._context, None if self.draft_model is None else self._ask_draft_model)
+        steps, sent = super().generate(tokens, *args, **kwargs), None
+        history: list[int] = []
+        try:
+            while True:
+                try:
+                    token = steps.send(sent)
+                except StopIteration:
+                    return
+                del history[self.n_tokens :]
+                history += self.input_ids[len(history) : self.n_tokens].tolist()
+                sampler, n_taken_over = self._sampler, self._turns.n_taken_over
+                sent = yield token
+                self._check_open()
+                if self._drafting is not drafting or self._turns.n_taken_over != n_taken_over:
+                    self._go_back_to(history)
+                    self._sampler, self._drafting = sampler, drafting
+        finally:
+            if self._drafting is drafting:  # an abandoned generator may be closed during a later one
+                with self._turns.take(urgent=True):
+                    if self._drafting is drafting:
+                        self._settle()
+                        self._prompt_is_next, self._drafting = False, None
+
+    def _go_back_to(self, history: list[int]) -> None:
+        """For a reply that goes on after the context has served another."""
+        self._settle()
+        self._drafting = None
+        n_same = self.longest_token_prefix(self._input_ids.tolist(), history)
+        self.n_tokens, self._prompt_is_next = min(n_same, len(history) - 1), True
+        self.eval(history[self.n_tokens :])
 
     def _settle(self) -> None:
         if self._drafting and self.ctx is not None:
@@ -180,6 +265,15 @@ class Llama(upstream.Llama):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "sfi": self._sfi}
+
+
+def _check_file(path: Path, overridden: Collection[str]) -> None:
+    """Only for what would crash. A bare vocabulary loads here, and upstream has its own error for other files."""
+    try:
+        header = read_header(path)
+    except (OSError, EOFError, ValueError):
+        return
+    check_metadata(path, header, overridden)
 
 
 def _with_upstreams_options(init: Any) -> None:

@@ -40,7 +40,7 @@ def test_all_three_entry_points_take_fast_steps(tiny, flash_attn):
         before = llm.sfi_stats
         call()
         taken = llm.sfi_stats - before
-        assert (taken.dense_steps, taken.slow_steps + taken.fast_steps) == (1, 19)
+        assert (taken.dense_steps, taken.slow_steps + taken.fast_steps) == (2, 19)
         assert taken.fast_steps >= 14
 
 
@@ -79,7 +79,7 @@ def test_stats_say_why_sfi_is_off(tiny, sfi, has_kernel):
     llm = load(tiny(), sfi=sfi)
     llm(PROMPT, max_tokens=4, temperature=0)
     stats = llm.sfi_stats
-    assert (stats.fast_steps, stats.dense_steps, bool(stats.kernel)) == (0, 4 * has_kernel, has_kernel)
+    assert (stats.fast_steps, stats.dense_steps, bool(stats.kernel)) == (0, 5 * has_kernel, has_kernel)
     assert ("dense" if has_kernel else "sfi=None") in stats.reason
 
 
@@ -95,7 +95,6 @@ def test_the_last_token_of_a_cached_prompt_is_read_densely(llm):
 
 def test_a_stream_joins_to_the_whole_text_and_stops_where_it_does(llm):
     options = {"max_tokens": 60, "temperature": 0}
-    text(llm(PROMPT, **options))  # both runs below then start from the same cache
     whole = text(llm(PROMPT, **options))
     assert "".join(map(text, llm(PROMPT, stream=True, **options))) == whole
     stop = whole[40:49]
@@ -181,7 +180,7 @@ def test_a_cache_saves_reading_a_prompt_again(llm, tmp_path, kind):
     decode = llm._context.decode
     llm._context.decode = lambda batch, **options: sizes.append(len(batch)) or decode(batch, **options)
     llm([*PROMPT, 300, 301], max_tokens=1)
-    assert sizes == [2]
+    assert sizes == [1, 1]
 
 
 def test_a_cached_state_that_does_not_load_is_a_miss(tiny, llm):
