@@ -96,6 +96,12 @@ def test_a_web_page_is_what_its_reader_sees():
     assert read(b"<script>run()</script>", "index.html") == "<script>run()</script>"
 
 
+def test_a_table_that_lays_out_a_page_is_no_grid_and_a_long_list_keeps_its_numbers():
+    page = b"<table><tr><td><p>One<p>Two<table><tr><th>a<th>b<tr><td>1<td>2</table></table>"
+    assert read(page, "a.html") == "One\n\nTwo\n\n| a | b |\n| --- | --- |\n| 1 | 2 |"
+    assert read(b"<ol>" + b"<li>x" * 300, "a.html").endswith("300. x")
+
+
 def test_tags_that_are_not_closed_lose_no_text():
     assert len(words(read(b"<p>word" * 3000, "a.htm"))) == 3000
     with pytest.raises(InputError, match="nested too deeply"):

@@ -6,15 +6,20 @@ import posixpath
 import re
 import warnings
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 from xml.etree import ElementTree
 from zipfile import ZipFile
 
 from sfi_gguf.errors import InputError
 
+if TYPE_CHECKING:
+    from bs4 import Tag
+
 _START = re.compile(r"\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype\s+html|html[\s>])", re.IGNORECASE)
 _UNSEEN = ["head", "script", "style", "template", "noscript", "svg", "iframe"]
 _HIDDEN = re.compile(r"display\s*:\s*none", re.IGNORECASE)
+_LONG_LIST = 200  # items
 _ONLY_TEXT = ["a", "img", "video", "b", "strong", "i", "em"]  # addresses and emphasis cost tokens, and tell little
 
 
@@ -31,10 +36,7 @@ def markdown(html: str | bytes) -> str:
         warnings.simplefilter("ignore")  # that XHTML is XML, or that a short page looks like a file's name
         page = BeautifulSoup(html, "lxml")
     for tag in page.find_all():
-        if tag.name in _UNSEEN or tag.has_attr("hidden") or _HIDDEN.search(str(tag.get("style", ""))):
-            tag.clear()
-        elif tag.name == "a" and "#" in str(tag.get("href", "")) and (number := tag.get_text()).isdigit():
-            tag.string = f"[{number}]"  # a footnote's, which must not join the number before it
+        _simplify(tag)
     converter = MarkdownConverter(
         strip=_ONLY_TEXT,
         heading_style="atx",
@@ -45,6 +47,28 @@ def markdown(html: str | bytes) -> str:
         table_infer_header=True,
     )
     return re.sub(r"\n{3,}", "\n\n", converter.convert_soup(page)).strip()
+
+
+def _simplify(tag: Tag) -> None:
+    if tag.name in _UNSEEN or tag.has_attr("hidden") or _HIDDEN.search(str(tag.get("style", ""))):
+        tag.clear()
+    elif tag.name == "a" and "#" in str(tag.get("href", "")) and (number := tag.get_text()).isdigit():
+        tag.string = f"[{number}]"  # a footnote's, which must not join the number before it
+    elif tag.name == "table" and tag.find(["table", "h1", "h2", "pre"]):  # it lays out the page, and is no grid
+        _dissolve(tag)
+    # markdownify takes quadratic time over these two.
+    elif tag.name == "thead":
+        tag.name = "tbody"
+    elif tag.name == "ol" and len(items := tag.find_all("li", recursive=False)) > _LONG_LIST:
+        tag.name = "ul"
+        for index, item in enumerate(items, 1):
+            item.insert(0, f"{index}. ")
+
+
+def _dissolve(part: Tag) -> None:
+    is_cell, part.name = part.name in ("td", "th"), "div"
+    for child in () if is_cell else part.find_all(["thead", "tbody", "tfoot", "tr", "td", "th"], recursive=False):
+        _dissolve(child)
 
 
 def epub(archive: ZipFile, name: str) -> Iterator[str]:
