@@ -72,6 +72,7 @@ def run(args: argparse.Namespace) -> int:
         recent.move_out_of_cache()
     earlier = recent.last() if args.resume else args.load and recent.saved_path(args.load)
     name = model_name(args)
+    name = name and _in_full(name)
     if earlier and (saved := storage.read(earlier)).model and (name is None or _is_same_model(name, saved.model)):
         name = name or saved.model
         recent.restore_flags(Path(earlier), args)
@@ -125,6 +126,19 @@ def _schema(given: str) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise InputError('--schema must be a JSON object, such as {"type": "array"}')
     return schema
+
+
+def _in_full(name: str) -> str:
+    """`granite` is enough where it opens nothing else, and just one model's name starts so."""
+    from sfi_gguf.models import find_local, local_models
+
+    if not re.fullmatch(r"[\w.-]{4,100}", name) or os.path.lexists(name) or find_local(name):
+        return name
+    found = [each.name for each in local_models() if each.name.rpartition("/")[2].lower().startswith(name.lower())]
+    if len(found) != 1:
+        return name
+    note(f"using {found[0]}")
+    return found[0]
 
 
 def _is_same_model(name: str, other: str) -> bool:

@@ -167,10 +167,11 @@ def test_the_first_releases_chats_leave_the_cache_whole(chat, hello, cache, data
     chat(hello, "-c", "900", typed="word " * 100)
     cache.mkdir(exist_ok=True)
     shutil.move(data_folder / "chats-v1", cache)
-    assert len(recent.chats()) == 1
+    (old,) = recent.chats()
+    assert "/900" in chat("--load", old).err + chat("--load", old, "-p", "Still there?").err
     err = chat("--continue", "-p", "Two").err
     shutil.rmtree(cache)
-    assert ("/900" in err, "read 5" in err, asked()) == (True, False, ["word " * 99 + "wordTwo"])
+    assert ("/900" in err, "read 5" in err, asked()[0]) == (True, False, "word " * 99 + "wordTwo")
 
 
 def test_another_model_takes_over_and_is_the_next_default(chat, hello, notes, tmp_path):
@@ -181,6 +182,14 @@ def test_another_model_takes_over_and_is_the_next_default(chat, hello, notes, tm
     assert (out, f"using {other}" in err) == ("Hej\n", True)
     other.unlink()
     assert recent.last_model() is None
+
+
+def test_the_start_of_one_models_name_is_enough(chat, hello, cache):
+    (folder := cache / "converted-v1" / "someone").mkdir(parents=True)
+    for name in ("quartz-1b", "quarry-1b"):
+        shutil.copy(hello, folder / f"{name}-Q8_0.gguf")
+    assert "using someone/quartz-1b" in chat("quartz", "Why?").err
+    assert "neither a file" in chat("quar", "Why?", status=1).err
 
 
 def test_a_model_that_fails_to_load_leaves_the_old_one(hello, tmp_path):

@@ -108,7 +108,9 @@ def last_used(chat: Path) -> str:
 
 def saved_path(name: str) -> Path:
     """The file for /save and /load. `sfi-gguf cache` lists the names of the chats that are kept."""
-    if recent := [path for path in chats() if path.parent.name == name]:
+    given = Path(name)
+    has_moved = given.name == _CHAT and given.parent.parent.name == _FOLDER and not os.path.lexists(name)
+    if recent := [path for path in chats() if path.parent.name == (given.parent.name if has_moved else name)]:
         return recent[0]
     name = os.path.expanduser(name)  # noqa: PTH111  pathlib raises for an unknown ~user, and for a long name
     return Path(name if Path(name).suffix or os.path.isfile(name) else f"{name}.json")  # noqa: PTH113

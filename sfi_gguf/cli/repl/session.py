@@ -4,7 +4,6 @@ import os
 import random
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from sfi_gguf.chat.conversation import Conversation
@@ -72,7 +71,7 @@ class Session:
         n_messages = len(self.conversation.messages)
         seed = self._draw_seed()
         if not text and len(self.documents) == 1:  # as llama.cpp's -f, the file is the prompt, with nothing after it
-            self.documents = [replace(self.documents[0], name="")]
+            text = self.documents.pop().text
         try:
             result = self._run(
                 lambda bar: self.conversation.stream(text, files=self.documents, on_progress=bar, seed=seed)
