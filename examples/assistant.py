@@ -1,4 +1,4 @@
-"""A small desktop assistant: it streams its answers, stops when told to, and reads files.
+"""A small desktop assistant: it streams its answers, stops when told to, reads files ahead and shows its sources.
 
 python examples/assistant.py [MODEL] [--history chat.json]
 """
@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tkinter import filedialog, scrolledtext, ttk
 
-from sfi_gguf import Conversation, Model, Reasoning, Reply, Result, SfiError, Text
+from sfi_gguf import Conversation, Document, Model, Reasoning, Reply, Result, SfiError, Text, read_files
 
 
 class Assistant(tk.Tk):
@@ -24,7 +24,8 @@ class Assistant(tk.Tk):
         self.history = history
         self.chat: Conversation | None = None
         self.reply: Reply | None = None
-        self.files: list[str] = []
+        self.reading: Reply | None = None  # of the next message's documents
+        self.documents: list[Document] = []
         self.stopping = self.closing = False
         self.worker = ThreadPoolExecutor(1)
         self.updates: queue.SimpleQueue[tuple[Callable[..., object], tuple[object, ...]]] = queue.SimpleQueue()
@@ -53,23 +54,24 @@ class Assistant(tk.Tk):
         self.transcript.pack(fill="both", expand=True)
         self.transcript.tag_configure("user", foreground="#2563eb", spacing1=10, spacing3=6)
         self.transcript.tag_configure("reasoning", foreground="gray50")
+        self.transcript.tag_configure("source", foreground="gray50", lmargin1=16, lmargin2=16, spacing1=4)
 
     # On Tk's thread
 
     def attach(self) -> None:
-        self.files += filedialog.askopenfilenames(parent=self)
-        self.status.set(", ".join(Path(file).name for file in self.files))
+        if files := filedialog.askopenfilenames(parent=self):
+            self.start("Opening…", self.read_ahead, files)
 
     def submit(self) -> None:
         if text := self.question.get().strip():
-            files, self.files = self.files, []
+            documents, self.documents = self.documents, []
             self.question.delete(0, "end")
-            self.show("".join(f"[{Path(file).name}] " for file in files) + text + "\n", "user")
-            self.start("Reading…", self.answer, text, files)
+            self.show_message(documents, text, "user")
+            self.start("Reading…", self.answer, text, documents)
 
     def stop(self) -> None:
         self.stopping = True
-        if reply := self.reply:
+        for reply in filter(None, (self.reply, self.reading)):
             reply.cancel()
 
     def close(self) -> None:
@@ -78,6 +80,9 @@ class Assistant(tk.Tk):
         self.after_cancel(self.timer)
         self.destroy()
         self.worker.submit(self.unload).result()
+
+    def show_message(self, documents: list[Document], words: str, role: str) -> None:
+        self.show("".join(f"[{Path(each.name).name}] " for each in documents) + words + "\n", role)
 
     def show(self, text: str, tag: str = "assistant") -> None:
         following = self.transcript.yview()[1] == 1  # someone who scrolled up is reading
@@ -104,7 +109,8 @@ class Assistant(tk.Tk):
         future.add_done_callback(lambda _: self.post(finish))
 
     def set_busy(self, busy: bool) -> None:
-        self.send_button.state(["!disabled" if self.chat and not busy else "disabled"])
+        for button in (self.attach_button, self.send_button):
+            button.state(["!disabled" if self.chat and not busy else "disabled"])
         self.stop_button.state(["!disabled" if self.chat and busy else "disabled"])
 
     def apply_updates(self) -> None:
@@ -133,14 +139,26 @@ class Assistant(tk.Tk):
         else:
             self.chat = Conversation(model)
         for message in self.chat.messages:
-            self.post(self.show, f"{message['content']}\n", message["role"])
+            self.post(self.show_message, *self.chat.split(message), message["role"])
         return f"{model.path.name} is ready"
 
-    def answer(self, text: str, files: list[str]) -> str:
+    def read_ahead(self, files: tuple[str, ...]) -> str:
+        """The model reads while the user types."""
         assert self.chat
+        self.documents = read_files([*self.documents, *files])
+        if self.reading:
+            self.reading.cancel()
+        self.reading = self.chat.read_ahead(self.documents)
+        n_tokens = self.chat.count_tokens(files=self.documents)
+        return f"{', '.join(Path(each.name).name for each in self.documents)}: {n_tokens:,} tokens"
+
+    def answer(self, text: str, documents: list[Document]) -> str:
+        assert self.chat
+        if self.reading:
+            self.reading.cancel()  # the reply goes on from there, and shows its progress
         try:
-            self.reply = self.chat.stream(text, files=files, on_progress=self.progress("Reading"))
-            if self.stopping:  # Stop came while the files were being opened
+            self.reply = self.chat.stream(text, files=documents, on_progress=self.progress("Reading"))
+            if self.stopping:  # Stop came before the reply had started
                 self.reply.cancel()
             for event in self.reply:
                 match event:
@@ -152,6 +170,8 @@ class Assistant(tk.Tk):
             self.post(self.question.insert, 0, text)  # the turn was taken back
             raise
         self.post(self.show, "\n")
+        for source in self.reply.result().sources:
+            self.post(self.show, f"Looked at {source}: {' '.join(source.text.split())}\n", "source")
         if self.history:
             self.chat.save(self.history, kv=False)
         return summary(self.reply.result())

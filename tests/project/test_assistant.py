@@ -69,6 +69,7 @@ def test_frozen_it_answers_what_is_typed(frozen, screen, smol, tmp_path):
 
 def test_frozen_it_has_the_licences_and_only_the_library(frozen):
     assert (frozen / "_internal/sfi_gguf/_llama_cpp/licenses/llama.cpp.txt").is_file()
+    assert list(frozen.glob("_internal/odfdo-*.dist-info"))  # it reads its version from there
     modules = (frozen.parent / "build/assistant/PYZ-00.toc").read_text(encoding="utf-8")
     assert "'sfi_gguf.llama_cpp'" in modules
     assert [name for name in ("cli", "measure", "server") if f"'sfi_gguf.{name}'" in modules] == []

@@ -32,9 +32,13 @@ def transcript():
     return app.transcript.get("1.0", "end")
 
 
-def ask(text, *files):
+def attach(*files):
     filedialog.askopenfilenames = lambda **_: files
     app.attach_button.invoke()
+    wait_until(is_ready)
+
+
+def ask(text):
     app.question.delete(0, "end")
     app.question.insert(0, text)
     app.send_button.invoke()
@@ -49,15 +53,17 @@ app = open_window(model, history, threads=1)
 wait_until(is_ready)
 app.chat.options["temperature"] = 0
 
-ask("What is in it?", "missing.txt")
-wait_until(is_ready)
+attach("missing.txt")
 assert "missing.txt" in app.status.get()
-assert app.question.get() == "What is in it?"
 
 Path("my nötes.txt").write_text("The key is under the purple flowerpot.", encoding="utf-8")
-ask("Where is the key?", "my nötes.txt")
+attach("my nötes.txt")
+wait_until(lambda: app.reading.done)
+ask("Where is the key?")
 wait_until(is_ready)
-assert "flowerpot" in transcript(), transcript()
+assert "flowerpot" in app.reply.result().text, transcript()
+assert app.reply.result().cached_tokens > app.reply.result().prompt_tokens - 15
+assert "Looked at my nötes.txt:1: The key is under" in transcript(), transcript()
 assert "tokens/s" in app.status.get()
 
 ask("Write a long story about it.")
@@ -68,7 +74,7 @@ app.stop_button.invoke()
 wait_until(is_ready)
 assert app.status.get().startswith("Stopped"), app.status.get()
 story = app.chat.messages[-1]["content"].strip()
-assert story and transcript().rstrip().endswith(story)
+assert story and story in transcript()
 
 ask("Write another.")
 app.close()  # in the middle of a reply
@@ -76,5 +82,6 @@ app.close()  # in the middle of a reply
 app = open_window(model, history, threads=1)
 wait_until(is_ready)
 assert story in transcript()
+assert "[my nötes.txt] Where is the key?" in transcript()
 app.close()
 print("done")
