@@ -1,0 +1,19 @@
+"""`eval`'s task for sources."""
+
+from dataclasses import replace
+
+from sfi_gguf.chat.sources import Trail
+from sfi_gguf.measure import corpus
+from sfi_gguf.measure.eval import run
+
+SETTINGS = {"depth": 1200, "seed": 0, "documents": 1, "cases": 2, "enough": None, "tokens": 1, "reply": 200}
+
+
+def test_the_fact_is_the_first_source_and_another_passage_does_not_count(smol, monkeypatch):
+    sources = Trail.sources
+    monkeypatch.setattr(Trail, "sources", lambda self: (replace(sources(self)[0], text="Other."), sources(self)[0]))
+    evaluation = run.Evaluation(policies=("default",), tasks=("sources",), threads=1, cache=None, **SETTINGS)
+    report = run.run(smol, corpus.prose(), evaluation, lambda *_: None)
+    found = {result["measure"]: result["policies"]["default"] for result in report["results"]}
+    assert found["any source"]["n"] == round(found["exact match"]["value"] * found["exact match"]["n"]) >= 3
+    assert (found["first source"]["value"], found["any source"]["value"]) == (0, 1)
