@@ -1,8 +1,9 @@
-"""`eval`'s task for sources."""
+"""`eval`'s task for sources, and what differs without the CPU op."""
 
 from dataclasses import replace
 
 from sfi_gguf.chat.sources import Trail
+from sfi_gguf.kv import kv_file
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.eval import run
 
@@ -17,3 +18,13 @@ def test_the_fact_is_the_first_source_and_another_passage_does_not_count(smol, m
     found = {result["measure"]: result["policies"]["default"] for result in report["results"]}
     assert found["any source"]["n"] == round(found["exact match"]["value"] * found["exact match"]["n"]) >= 3
     assert (found["first source"]["value"], found["any source"]["value"]) == (0, 1)
+
+
+def test_another_op_has_no_sources_and_stores_no_reading_as_sparse(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SFI_GGUF_OP", "portable")
+    evaluation = run.Evaluation(
+        policies=("default",), tasks=("prose", "sources"), threads=1, cache=tmp_path, **SETTINGS
+    )
+    report = run.run(tiny(), corpus.prose(), evaluation, lambda *_: None)
+    assert {result["task"] for result in report["results"]} == {"prose"}
+    assert {"sparse" in kv_file.peek(path).key for path in tmp_path.glob("*.sfi-kv")} == {False}

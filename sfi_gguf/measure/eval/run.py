@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from sfi_gguf.engine import backend
+from sfi_gguf.engine import backend, native
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
@@ -58,6 +58,8 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     Ctrl-C ends the run, and the report then has what was finished.
     """
     chosen = [policy for name in evaluation.policies for policy in policies.named(name, evaluation.depth)]
+    if evaluation.gpu_layers or native.forces_portable():  # these read densely, so they share dense attention's cache
+        chosen = [replace(policy, config=replace(policy.config, sparse_reading=False)) for policy in chosen]
     caches = dict.fromkeys(policy.cache for policy in [policies.DENSE, *chosen])
     n_ctx = _context_length(model, evaluation)
     most = max(policy.config.selected(n_ctx) for policy in chosen)
