@@ -1,4 +1,6 @@
-"""`sfi-gguf serve`: OpenAI's API, for assistants, editors and agents."""
+"""`sfi-gguf serve`: a model over HTTP, for assistants, editors and agents."""
+
+from __future__ import annotations
 
 import argparse
 import importlib.util
@@ -6,18 +8,26 @@ import logging
 import os
 import signal
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 
 from sfi_gguf.cli import options
 from sfi_gguf.cli.model_options import add_model_options, add_reply_options, open_model, reply_options
-from sfi_gguf.cli.terminal import tell
+from sfi_gguf.cli.terminal import download_bar, tell
 from sfi_gguf.errors import InputError
+
+if TYPE_CHECKING:
+    from sfi_gguf.engine.embedding import Embedder
 
 
 def add_parser(subparsers: options.Subparsers) -> None:
     parser = subparsers.add_parser(
         "serve",
-        help="serve a model with OpenAI's API",
-        description="Serve one model with OpenAI's API. The options for replies apply where a request gives none.",
+        help="serve a model to OpenAI's, Anthropic's and Ollama's clients",
+        description="Serve one model with the APIs of OpenAI, Anthropic, Ollama and llama-server. "
+        "The options for replies apply where a request gives none.",
     )
     add = parser.add_argument_group("the server").add_argument
     add("--host", type=options.non_blank, default="127.0.0.1", metavar="H",
@@ -29,6 +39,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--ignore-field", action="append", default=[], metavar="NAME", help="a request field to drop, not refuse")
     add("--queue", type=options.int_between(0, 1024), default=16, metavar="N",
         help="requests that may wait for the model (default: 16)")  # fmt: skip
+    add("--embedding-model", type=options.non_blank, metavar="MODEL", help="a second model, for embeddings")
     add_model_options(parser)
     add_reply_options(parser)
     parser.set_defaults(run=run)
@@ -50,12 +61,37 @@ def run(args: argparse.Namespace) -> None:
         queue=args.queue,
         defaults=reply_options(args),
     )
-    logging.getLogger("sfi_gguf.server").setLevel(logging.INFO)
-    with listen(settings) as listener, open_model(args) as model:
-        server = Server(model, listener, settings)
+    log = logging.getLogger("sfi_gguf.server")
+    log.setLevel(logging.INFO)
+    # The embedding model first, so that the other's context is sized for the memory that it leaves.
+    with listen(settings) as listener, _open_embedder(args) as embedder, open_model(args) as model:
+        server = Server(model, listener, settings, embedder=embedder)
+        log.addFilter(_with_time)
         previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the model is closed
         try:
             tell(f"Serving {model.name} at {server.url}/v1, with a context of {model.n_ctx:,} tokens. Ctrl-C stops.")
             server.run()
         finally:
             signal.signal(signal.SIGTERM, previous)
+            log.removeFilter(_with_time)
+
+
+@contextmanager
+def _open_embedder(args: argparse.Namespace) -> Iterator[Embedder | None]:
+    from sfi_gguf.engine.embedding import Embedder
+    from sfi_gguf.engine.host import default_threads
+    from sfi_gguf.models import check_model, resolve
+
+    if args.embedding_model is None:
+        yield None
+        return
+    with download_bar() as on_download:
+        path = resolve(args.embedding_model, on_download)
+    check_model(path)
+    with closing(Embedder(path, args.threads or default_threads())) as embedder:
+        yield embedder
+
+
+def _with_time(record: logging.LogRecord) -> bool:
+    record.msg = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {record.msg}"
+    return True

@@ -1,109 +1,129 @@
-"""A reply in OpenAI's shapes: whole, or as the chunks of a stream."""
+"""What a protocol has to say of replies, whole or as a stream, and the parts that protocols share."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
+import json
 import secrets
-import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from sfi_gguf.chat.events import Logprob, Piece, Reasoning, Result, Text
+from sfi_gguf.chat.events import Event, Logprob, Reasoning, Result, Text, ToolCall
+from sfi_gguf.server.errors import ApiError
 
 Json: TypeAlias = dict[str, Any]
+Content: TypeAlias = Text | Reasoning | ToolCall
 
 
 class Answer(ABC):
-    """The shapes for one request."""
+    """The shapes for one request. A stream is `start`, then `event`s and `heartbeat`s, then `end` or `failure`."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-
-    def __init__(self, model_name: str, include_usage: bool) -> None:
-        self._head = {"id": self.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": model_name}
-        self._include_usage = include_usage
-
-    def whole(self, result: Result) -> Json:
-        choices = [_choice(self._content(result), result)]
-        body = {"object": self.whole_object, "choices": choices, "usage": _usage(result), "sfi": _statistics(result)}
-        return self._head | body
-
-    def first_chunk(self) -> Json:
-        return self.chunk(None)
-
-    def chunk(self, piece: Piece | None) -> Json:
-        """None gives an empty one."""
-        return self._chunk([_choice(self._delta(piece))])
-
-    def last_chunks(self, result: Result) -> list[Json]:
-        chunks = [self._chunk([_choice(self._delta(None), result)]) | {"sfi": _statistics(result)}]
-        if self._include_usage:
-            chunks.append(self._chunk([]) | {"usage": _usage(result)})
-        return chunks
-
-    def _chunk(self, choices: list[Json]) -> Json:
-        usage = {"usage": None} if self._include_usage else {}
-        return {**self._head, "object": self.chunk_object, "choices": choices, **usage}
+    media_type = "text/event-stream"
+    last_line = ""
 
     @abstractmethod
-    def _content(self, result: Result) -> Json: ...
+    def whole(self, results: list[Result]) -> Json: ...
+
+    def start(self) -> Iterable[Json]:
+        return ()
 
     @abstractmethod
-    def _delta(self, piece: Piece | None) -> Json: ...
+    def event(self, index: int, event: Event) -> Iterable[Json]:
+        """Of the reply with this index. Its last is its Result."""
+
+    @abstractmethod
+    def heartbeat(self) -> Json:
+        """A real event, since SDKs hide a comment from their callers' idle timers."""
+
+    def end(self, results: list[Result]) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> Json: ...
+
+    def frame(self, value: Json) -> str:
+        return f"data: {compact(value)}\n\n"
 
 
-class TextAnswer(Answer):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+class BlockAnswer(Answer):
+    """One reply as blocks, with named events. A run of text or of reasoning is one block, and so is a call."""
 
-    def _content(self, result: Result) -> Json:
-        return {"text": result.text}
+    def __init__(self) -> None:
+        self.blocks: list[Json] = []  # those that are closed
+        self._open: list[Content] = []
 
-    def _delta(self, piece: Piece | None) -> Json:
-        return {"text": piece.text if isinstance(piece, Text) else ""}
+    def whole(self, results: list[Result]) -> Json:
+        (result,) = results
+        texts = [piece for piece in (Reasoning(result.reasoning), Text(result.text)) if piece.text]
+        for event in (*texts, *result.tool_calls, result):
+            list(self.event(0, event))
+        return self.body(result)
 
+    def event(self, index: int, event: Event) -> Iterator[Json]:
+        if isinstance(event, Logprob):
+            return
+        if self._open and (type(event) is not type(self._open[0]) or isinstance(event, ToolCall)):
+            pieces, self._open = self._open, []
+            block, events = self.closed(pieces[0], "".join(map(text_of, pieces)))
+            yield from events
+            self.blocks.append(block)
+        if not isinstance(event, Result):
+            yield from () if self._open else self.opened(event)
+            self._open.append(event)
+            yield self.delta(event)
 
-class ChatAnswer(Answer):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    def frame(self, value: Json) -> str:
+        return f"event: {value['type']}\n{super().frame(value)}"
 
-    def __init__(self, model_name: str, include_usage: bool) -> None:
-        super().__init__(model_name, include_usage)
-        self._call_indices = itertools.count()
+    @abstractmethod
+    def body(self, result: Result) -> Json: ...
 
-    def first_chunk(self) -> Json:
-        return self._chunk([_choice({"delta": {"role": "assistant", "content": ""}})])
+    @abstractmethod
+    def opened(self, first: Content) -> list[Json]: ...
 
-    def _content(self, result: Result) -> Json:
-        content = None if result.tool_calls and not result.text else result.text
-        return {"message": result.message | {"content": content, "refusal": None}}
+    @abstractmethod
+    def delta(self, piece: Content) -> Json: ...
 
-    def _delta(self, piece: Piece | None) -> Json:
-        if piece is None or isinstance(piece, Logprob):
-            return {"delta": {}}
-        if isinstance(piece, Text):
-            return {"delta": {"content": piece.text}}
-        if isinstance(piece, Reasoning):
-            return {"delta": {"reasoning_content": piece.text}}
-        function = {"name": piece.name, "arguments": piece.arguments}
-        call = {"index": next(self._call_indices), "id": piece.id, "type": "function", "function": function}
-        return {"delta": {"tool_calls": [call]}}
-
-
-def _choice(content: Json, result: Result | None = None) -> Json:
-    reason = result.finish_reason if result else None
-    return {"index": 0, **content, "logprobs": None, "finish_reason": "length" if reason == "context" else reason}
-
-
-def _usage(result: Result) -> Json:
-    return {
-        "prompt_tokens": result.prompt_tokens,
-        "completion_tokens": result.reply_tokens,
-        "total_tokens": result.prompt_tokens + result.reply_tokens,
-        "prompt_tokens_details": {"cached_tokens": result.cached_tokens},
-    }
+    @abstractmethod
+    def closed(self, first: Content, text: str) -> tuple[Json, list[Json]]:
+        """The block, and the events that end it."""
 
 
-def _statistics(result: Result) -> Json:
+def text_of(piece: Content) -> str:
+    return piece.arguments if isinstance(piece, ToolCall) else piece.text
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def compact(value: Json) -> str:
+    # In ASCII, because some clients also split lines at U+2028 and U+0085.
+    return json.dumps(value, separators=(",", ":"))
+
+
+def logprob_entry(entry: Logprob) -> Json:
+    def alone(entry: Logprob) -> Json:
+        return {"token": entry.piece.decode(errors="replace"), "logprob": entry.logprob, "bytes": list(entry.piece)}
+
+    return alone(entry) | {"top_logprobs": [alone(other) for other in entry.best]}
+
+
+def extras(result: Result) -> Json:
+    """Our own fields, in every protocol."""
     names = ("finish_reason", "prompt_seconds", "prompt_speed", "reply_seconds", "reply_speed")
-    return {name: getattr(result, name) for name in names} | dataclasses.asdict(result.sfi)
+    statistics = {name: getattr(result, name) for name in names} | dataclasses.asdict(result.sfi)
+    return {"sfi": statistics, "sources": [dataclasses.asdict(source) for source in result.sources]}
+
+
+def timings(result: Result) -> Json:
+    """As llama-server's."""
+    found: Json = {"cache_n": result.cached_tokens}
+    for name, n_tokens, seconds, speed in (
+        ("prompt", result.prompt_tokens - result.cached_tokens, result.prompt_seconds, result.prompt_speed),
+        ("predicted", result.reply_tokens, result.reply_seconds, result.reply_speed),
+    ):
+        found |= {f"{name}_n": n_tokens, f"{name}_ms": 1000 * seconds, f"{name}_per_second": speed}
+        found[f"{name}_per_token_ms"] = 1000 / speed if speed else 0.0
+    return {"timings": found}

@@ -1,102 +1,116 @@
-"""The routes."""
+"""Puts the protocols' routes behind the same rules."""
 
-import time
-from functools import partial
-from pathlib import Path
+import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from sfi_gguf import __version__
-from sfi_gguf.chat.model import Model
 from sfi_gguf.errors import SfiError
-from sfi_gguf.server.answers import Answer, ChatAnswer, Json, TextAnswer
-from sfi_gguf.server.body import read_object
+from sfi_gguf.server.answers import Json, compact
+from sfi_gguf.server.body import parse_object, read_body
 from sfi_gguf.server.delivery import Streamed, Whole
-from sfi_gguf.server.errors import ApiError, log, translate
+from sfi_gguf.server.errors import ApiError, translate
 from sfi_gguf.server.guard import BrowserGuard, check_key
-from sfi_gguf.server.jobs import Jobs, Start
-from sfi_gguf.server.requests import ChatRequest, CompletionRequest, ReplyRequest, parse
-from sfi_gguf.server.settings import Settings
+from sfi_gguf.server.jobs import Jobs
+from sfi_gguf.server.journal import log_refusal
+from sfi_gguf.server.protocols import anthropic, llama, ollama, openai, responses
+from sfi_gguf.server.routes import Route, parse
+from sfi_gguf.server.service import Plan, Service
 
 _SCHEMAS = "#/components/schemas/{model}"
+_PROTOCOLS = {"OpenAI": (openai, responses), "Anthropic": (anthropic,), "Ollama": (ollama,), "llama-server": (llama,)}
 
 
-def create_app(model: Model, jobs: Jobs, settings: Settings, loopback: bool) -> FastAPI:
+def create_app(service: Service, jobs: Jobs, loopback: bool) -> FastAPI:
+    settings = service.settings
     # No documentation pages: they load scripts from elsewhere.
     app = FastAPI(title="sfi-gguf", version=__version__, docs_url=None, redoc_url=None)
+    routes: dict[str, list[Route]] = {
+        name: [route for module in modules for route in module.routes(service)] for name, modules in _PROTOCOLS.items()
+    }
 
     @app.get("/health")
+    @app.get("/v1/health", include_in_schema=False)
     async def health() -> Json:
         return {"status": "ok", "requests": len(jobs)}
 
-    app.include_router(_openai_routes(model, jobs, settings))
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def front_page(request: Request) -> Response:
+        check_key(request.headers, settings.api_key)
+        return Response(_front_page(service, routes, f"http://{request.headers['host']}"), media_type="text/plain")
+
+    every = [route for some in routes.values() for route in some]
+    for route in every:
+        endpoint, extra = _endpoint(route, service, jobs), _described(route)
+        for path in dict.fromkeys([route.path, route.path.removeprefix("/v1")]):
+            options: dict[str, Any] = {
+                "include_in_schema": path == route.path,
+                "operation_id": f"{route.method} {path}",
+            }
+            app.add_api_route(path, endpoint, methods=[route.method], openapi_extra=extra, **options)
     for kind in (ApiError, SfiError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     if settings.origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=list(settings.origins),
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Retry-After"],
             allow_private_network=True,
         )
     app.add_middleware(BrowserGuard, settings=settings, loopback=loopback)  # the last one added runs first
 
-    kinds = (ChatRequest, CompletionRequest)
-    _, schemas = models_json_schema([(kind, "validation") for kind in kinds], ref_template=_SCHEMAS)
+    _, schemas = models_json_schema([(r.takes, "validation") for r in every if r.takes], ref_template=_SCHEMAS)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
     return app
 
 
-def _openai_routes(model: Model, jobs: Jobs, settings: Settings) -> APIRouter:
-    model_id = model.path.stem if Path(model.name).is_absolute() else model.name
+def _endpoint(route: Route, service: Service, jobs: Jobs) -> Callable[[Request], Awaitable[Response]]:
+    """It reads its own body, because FastAPI would do so before the key is checked, and without limits."""
+    settings = service.settings
 
-    async def authorize(request: Request) -> None:
+    def handle(data: bytes, parameters: Json) -> Plan | Response:
+        if route.takes:
+            made = route.handle(parse(route.takes, parse_object(data), settings.ignored))
+        else:
+            made = route.handle(**parameters)
+        return made if isinstance(made, Plan) else Response(compact(made), media_type="application/json")
+
+    async def endpoint(request: Request) -> Response:
         check_key(request.headers, settings.api_key)
+        made = await asyncio.to_thread(handle, await read_body(request) if route.takes else b"", request.path_params)
+        if isinstance(made, Plan):
+            return (Streamed if made.stream else Whole)(jobs.add(made.work), made, settings)
+        return made
 
-    def deliver(body: ReplyRequest, start: Start, shape: type[Answer]) -> Response:
-        job = jobs.add(partial(start, **body.options(settings.defaults)), with_pieces=body.stream)
-        answer = shape(model_id, bool(body.stream_options.include_usage))
-        return (Streamed if body.stream else Whole)(job, answer, settings)
-
-    router = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
-    card = {"id": model_id, "object": "model", "created": int(time.time()), "owned_by": "sfi-gguf"}
-    card |= {"context_length": model.n_ctx, "max_model_len": model.n_ctx}  # OpenRouter's name and vLLM's
-
-    @router.post("/chat/completions", openapi_extra=_takes(ChatRequest))
-    async def chat_completions(request: Request) -> Response:
-        body = parse(ChatRequest, await read_object(request), settings.ignored)
-        return deliver(body, partial(model.respond, body.messages), ChatAnswer)
-
-    @router.post("/completions", openapi_extra=_takes(CompletionRequest))
-    async def completions(request: Request) -> Response:
-        body = parse(CompletionRequest, await read_object(request), settings.ignored)
-        return deliver(body, partial(model.complete, body.only_prompt()), TextAnswer)
-
-    @router.get("/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card]}
-
-    @router.get("/models/{name:path}")
-    async def one_model(name: str) -> Json:
-        """Every name means the one model, here as in a request."""
-        return card if name else await models()
-
-    return router
+    return endpoint
 
 
-def _takes(kind: type[ReplyRequest]) -> dict[str, Any]:
-    """The routes read their own bodies, because FastAPI would do so before the key is checked, and without limits."""
-    schema = {"$ref": _SCHEMAS.format(model=kind.__name__)}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+def _described(route: Route) -> Json:
+    if route.takes:
+        schema = {"$ref": _SCHEMAS.format(model=route.takes.__name__)}
+        return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    parameter = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+    return {"parameters": [parameter]} if "{name" in route.path else {}
+
+
+def _front_page(service: Service, routes: dict[str, list[Route]], url: str) -> str:
+    lines = [f"sfi-gguf {__version__} serves {service.name}, with a context of {service.model.n_ctx:,} tokens."]
+    lines += [f"Embeddings come from {service.embedder.path.stem}."] if service.embedder else []
+    lines += ["Any model name will do" + ("." if service.settings.api_key else ", and any API key.")]
+    for name, some in routes.items():
+        lines += ["", f"{name}'s clients: the base URL is {url}" + "/v1" * (name == "OpenAI")]
+        lines += [f"  {route.method} {route.path.replace(':path', '')}" for route in some]
+    return "\n".join([*lines, ""])
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     refusal = translate(error)
-    log.info("%d %s: %.100a", refusal.status, refusal.code, refusal.param or request.scope["path"])
-    return refusal.response()
+    log_refusal(request.scope, refusal)
+    return refusal.response(request.scope)

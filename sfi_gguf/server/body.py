@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 from typing import Any
 
@@ -12,9 +11,10 @@ from sfi_gguf.server.errors import ApiError, client_gone
 
 MAX_BYTES = 16 << 20  # about four million tokens of English
 MAX_DEPTH = 64
+MAX_VALUES = 1_000_000
 
 
-async def read_object(request: Request) -> dict[str, Any]:
+async def read_body(request: Request) -> bytes:
     """The Content-Type does not matter, so that a plain `curl -d` works. The Origin check is what stops a web form."""
     _check_size(int(request.headers.get("content-length", 0)))
     data = bytearray()
@@ -24,7 +24,7 @@ async def read_object(request: Request) -> dict[str, Any]:
             _check_size(len(data))
     except ClientDisconnect:
         raise client_gone() from None
-    return await asyncio.to_thread(_parse, data)
+    return bytes(data)
 
 
 def _check_size(n_bytes: int) -> None:
@@ -32,7 +32,8 @@ def _check_size(n_bytes: int) -> None:
         raise ApiError(413, "request_too_large", f"The body is larger than the limit of {MAX_BYTES >> 20} MiB.")
 
 
-def _parse(data: bytearray) -> dict[str, Any]:
+def parse_object(data: bytes) -> dict[str, Any]:
+    _check_values(data)
     try:
         # Unlike pydantic's parser, this one lets half an emoji through, as JavaScript clients cut and resend them.
         body = json.loads(data)
@@ -44,6 +45,18 @@ def _parse(data: bytearray) -> dict[str, Any]:
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
     _check_depth(body)
     return body
+
+
+def _check_values(data: bytes) -> None:
+    """Before parsing, which would hold up every other thread for seconds. Each value follows one of three signs."""
+
+    def count(text: bytes) -> int:
+        return sum(map(text.count, (b",", b"[", b"{")))
+
+    if count(data) > MAX_VALUES:
+        parts = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_VALUES)
+        if count(b"".join(parts[::2])) > MAX_VALUES:
+            raise ApiError(400, "too_many_values", f"The body holds more than the limit of {MAX_VALUES:,} JSON values.")
 
 
 def _check_depth(body: dict[str, Any]) -> None:

@@ -7,37 +7,43 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sfi_gguf.chat.events import Result
-from sfi_gguf.server.answers import Answer, Json
-from sfi_gguf.server.errors import ApiError, client_gone, log
-from sfi_gguf.server.jobs import Job
+from sfi_gguf.server.answers import Json, compact
+from sfi_gguf.server.errors import ApiError, client_gone
+from sfi_gguf.server.jobs import Done, Job
+from sfi_gguf.server.journal import log_outcome, log_refusal
+from sfi_gguf.server.service import Plan
 from sfi_gguf.server.settings import Settings
 
 
 class _Delivery(Response, ABC):
-    def __init__(self, job: Job, answer: Answer, settings: Settings) -> None:
-        self._job, self._answer, self._settings = job, answer, settings
+    def __init__(self, job: Job, plan: Plan, settings: Settings) -> None:
+        self._job, self._plan, self._settings = job, plan, settings
         # Not Response.__init__, which would promise an empty body. The second header keeps nginx from buffering.
         self.status_code, self.background = 200, None
+        self.media_type = plan.stream.media_type if plan.stream else "application/json"
         self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        watcher, began = asyncio.create_task(self._watch(receive)), time.monotonic()
         try:
             with contextlib.suppress(OSError):  # ASGI lets `send` raise it once the client has gone
-                _log(await self._deliver(scope, receive, send))
+                if isinstance(end := await self._deliver(scope, receive, send), Done):
+                    log_outcome(scope, end.outcome, time.monotonic() - began)
+                else:
+                    log_refusal(scope, end)
         finally:
             watcher.cancel()
             self._job.stop(client_gone())
 
     @abstractmethod
-    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> Result | ApiError: ...
+    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> Done | ApiError: ...
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -59,66 +65,50 @@ class _Delivery(Response, ABC):
 
 
 class Streamed(_Delivery):
-    """Server-sent events. The heartbeat is an empty chunk: SDKs hide a comment from their callers' idle timers."""
+    """A protocol's events."""
 
-    media_type = "text/event-stream"
+    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> Done | ApiError:
+        answer = self._plan.stream
+        assert answer
 
-    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> Result | ApiError:
+        def framed(events: Iterable[Json]) -> str:
+            return "".join(map(answer.frame, events))
+
         update = await self._job.next(self._settings.status_seconds)
         if isinstance(update, ApiError):
-            await update.response()(scope, receive, send)
+            await update.response(scope)(scope, receive, send)
             return update
         await self._start(send)
-        await self._write(send, _event(self._answer.first_chunk()))
-        while not isinstance(update, Result | ApiError):
+        await self._write(send, framed(answer.start()))
+        while not isinstance(update, Done | ApiError):
             if update != "accepted":
-                await self._write(send, _event(self._answer.chunk(update)))
+                await self._write(send, framed(answer.event(*update) if update else [answer.heartbeat()]))
             update = await self._job.next(self._settings.heartbeat_seconds)
-        chunks = [update.body] if isinstance(update, ApiError) else self._answer.last_chunks(update)
-        await self._write(send, "".join(map(_event, chunks)) + "data: [DONE]\n\n", last=True)
+        last = answer.end(update.outcome) if isinstance(update, Done) else [answer.failure(update)]
+        await self._write(send, framed(last) + answer.last_line, last=True)
         return update
 
 
 class Whole(_Delivery):
     """One JSON object. The heartbeat is white space before it."""
 
-    media_type = "application/json"
-
-    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> Result | ApiError:
+    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> Done | ApiError:
         update = await self._job.next(self._settings.status_seconds)
         if update == "accepted":
             update = await self._job.next(self._settings.heartbeat_seconds)
         if isinstance(update, ApiError):
-            await update.response()(scope, receive, send)
+            await update.response(scope)(scope, receive, send)
             return update
-        if isinstance(update, Result):
-            await Response(_json(self._answer.whole(update)), 200, self.headers)(scope, receive, send)
+        if isinstance(update, Done):
+            await Response(compact(self._plan.whole(update.outcome)), 200, self.headers)(scope, receive, send)
             return update
         await self._start(send)
-        while not isinstance(update, Result | ApiError):
+        while not isinstance(update, Done | ApiError):
             await self._write(send, " ")
             update = await self._job.next(self._settings.heartbeat_seconds)
         if isinstance(update, ApiError):
             # The body is left unfinished: a client would take a complete one under a 200 for an answer.
-            await self._write(send, _json(update.body))
+            await self._write(send, compact(update.body(scope)))
         else:
-            await self._write(send, _json(self._answer.whole(update)), last=True)
+            await self._write(send, compact(self._plan.whole(update.outcome)), last=True)
         return update
-
-
-def _json(value: Json) -> str:
-    # In ASCII, because some clients also split lines at U+2028 and U+0085.
-    return json.dumps(value, separators=(",", ":"))
-
-
-def _event(value: Json) -> str:
-    return f"data: {_json(value)}\n\n"
-
-
-def _log(end: Result | ApiError) -> None:
-    if isinstance(end, ApiError):
-        log.info("%d %s", end.status, end.code)
-    else:
-        prompt = f"{end.prompt_tokens:,} tokens ({end.cached_tokens:,} cached) in {end.prompt_seconds:.1f} s"
-        reply = f"{end.reply_tokens:,} tokens at {end.reply_speed:.1f}/s"
-        log.info("200 %s: prompt %s, reply %s", end.finish_reason, prompt, reply)

@@ -1,15 +1,15 @@
-"""Request fields that have no effect here. Each is accepted only where the answer is the same without it."""
+"""Request fields that have no effect here. Each is accepted only where it is a hint, or turns a feature off."""
 
 from __future__ import annotations
 
 import difflib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from sfi_gguf.server.errors import ApiError
 
-# With any value. They are about accounts, storage, speed or reporting.
+# With any value. They are about accounts, storage, speed, reporting or style.
 IGNORED = frozenset(
     {
         # OpenAI's
@@ -22,11 +22,18 @@ IGNORED = frozenset(
         "service_tier",
         "store",
         "user",
+        "verbosity",
         # Other servers'
+        "cache_control",
         "cache_prompt",
+        "context_management",
         "id_slot",
         "keep_alive",
         "litellm_session_id",
+        "n_ctx",
+        "n_keep",
+        "num_ctx",
+        "options",
         "return_progress",
         "session_id",
         "timings_per_token",
@@ -50,17 +57,12 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "logit_bias": ({}, []),
-    "logprobs": (False,),
     "modalities": (["text"],),
-    "n": (1,),
     "suffix": ("",),
     "top_logprobs": (0,),
-    "verbosity": ("medium",),
     # Other servers'
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
-    "grammar": ("",),
     "ignore_eos": (False,),
     "include_reasoning": (True,),
     "min_tokens": (0,),
@@ -75,25 +77,33 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 
-def effective(body: dict[str, Any], supported: Collection[str], ignored: Collection[str]) -> dict[str, Any]:
-    """The supported fields that are not null. Raises ApiError for any other that might change the answer."""
+def effective(
+    body: dict[str, Any],
+    supported: Collection[str],
+    ignored: Collection[str],
+    lacking: Mapping[str, tuple[Any, ...]] | None,
+) -> dict[str, Any]:
+    """The supported fields that are not null. Raises ApiError for any other that might change the answer.
+
+    Those are the `lacking` ones, unless they have one of these values. With None, they are all that are not known here.
+    """
     given = {name: value for name, value in body.items() if value is not None and name not in ignored}
-    for name, value in given.items():
-        if name not in supported and name not in IGNORED and not _is_neutral(name, value):
-            raise _refusal(name[:100], supported)
+    neutral = NEUTRAL if lacking is None else lacking
+    for name in given.keys() - supported - IGNORED:
+        if (lacking is None or name in lacking) and not _is_among(given[name], neutral.get(name, ())):
+            raise _refusal(name[:100], supported, neutral.get(name, ()))
     return {name: value for name, value in given.items() if name in supported}
 
 
-def _is_neutral(name: str, value: Any) -> bool:
-    # 0 equals False, but `logprobs: 0` asks for those of the chosen tokens.
-    return any(value == off and isinstance(value, bool) == isinstance(off, bool) for off in NEUTRAL.get(name, ()))
+def _is_among(value: Any, others: tuple[Any, ...]) -> bool:
+    return any(value == other and isinstance(value, bool) == isinstance(other, bool) for other in others)
 
 
-def _refusal(name: str, supported: Collection[str]) -> ApiError:
-    if name in NEUTRAL:
-        code, problem = "unsupported_value", f"is supported only as {json.dumps(NEUTRAL[name][0])}"
+def _refusal(name: str, supported: Collection[str], neutral: tuple[Any, ...]) -> ApiError:
+    if neutral:
+        code, problem = "unsupported_value", f"is supported only as {json.dumps(neutral[0])}"
     else:
         close = difflib.get_close_matches(name, supported, n=1, cutoff=0.8)
         code, problem = "unsupported_parameter", "is not supported" + (f" (but {close[0]!r} is)" if close else "")
     message = f"{name!r} {problem}. Leave it out, or name it in the server's --ignore-field."
-    return ApiError(400, code, message, param=name)
+    return ApiError(400, code, message, param=name, cause=message)

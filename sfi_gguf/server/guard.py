@@ -10,7 +10,8 @@ import socket
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sfi_gguf.server.errors import ApiError, log
+from sfi_gguf.server.errors import ApiError
+from sfi_gguf.server.journal import log_refusal
 from sfi_gguf.server.settings import Settings
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d+)?")
@@ -32,18 +33,18 @@ class BrowserGuard:
         if refusal is None:
             await self._app(scope, receive, send)
         else:
-            log.warning("403 %s", refusal)  # a browser hides the response from its page
-            await refusal.response()(scope, receive, send)
+            log_refusal(scope, refusal)
+            await refusal.response(scope)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> ApiError | None:
         host = headers.get("host", "")
         if not self._is_ours(host.lower()):
             message = f"The host {host!a:.100} is not a name of this server. Add it with --allow-host."
-            return ApiError(403, "host_not_allowed", message)
+            return ApiError(403, "host_not_allowed", message, cause=message)
         origin = headers.get("origin")
         if origin is not None and origin not in self._origins and "*" not in self._origins:
             message = f"The origin {origin!a:.100} may not use this server. Add it with --allow-origin."
-            return ApiError(403, "origin_not_allowed", message)
+            return ApiError(403, "origin_not_allowed", message, cause=message)
         return None
 
     def _is_ours(self, host: str) -> bool:
@@ -62,7 +63,8 @@ class BrowserGuard:
 def check_key(headers: Headers, key: str | None) -> None:
     if key is None:
         return
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
-        message = "The API key is missing or wrong. Send the server's key as 'Authorization: Bearer KEY'."
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    if not any(hmac.compare_digest(given.strip().encode(), key.encode()) for given in offered):
+        message = "The API key is missing or wrong. Send the server's key as Authorization: Bearer KEY, or x-api-key."
         raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})

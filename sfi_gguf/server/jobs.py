@@ -3,33 +3,35 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
-from typing import Literal, TypeAlias
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import anyio
 
-from sfi_gguf.chat.events import Event, Result
-from sfi_gguf.chat.reply import Reply
-from sfi_gguf.server.errors import ApiError, translate
+from sfi_gguf.chat.events import Event
+from sfi_gguf.server.errors import RETRY_AFTER, ApiError, shutting_down, translate
 
-RETRY_AFTER = {"Retry-After": "5"}
+Emit: TypeAlias = Callable[[tuple[int, Event] | None], None]  # None: the prompt has passed the model's checks
+Work: TypeAlias = Callable[[Emit], Awaitable[Any]]
 
-Start: TypeAlias = Callable[..., Reply]  # takes `on_progress`
-Update: TypeAlias = Literal["accepted"] | Event | ApiError
+
+class Done(NamedTuple):
+    outcome: Any
+
+
+Update: TypeAlias = Literal["accepted"] | tuple[int, Event] | Done | ApiError
 
 
 class Job:
-    """One reply, read as fast as it is written, so that a slow client does not keep its place in the queue.
+    """Work that runs as fast as it can, so that a slow client does not keep its place in the queue.
 
-    Its updates are "accepted" once the prompt has passed the model's checks, the pieces if they are wanted, and
-    a Result. An ApiError can end them at any point.
+    Its updates are "accepted", what it emits, and Done. An ApiError can end them at any point.
     """
 
-    def __init__(self, start: Start, with_pieces: bool) -> None:
+    def __init__(self, work: Work) -> None:
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
         self._accepted = False
-        self._reply = start(on_progress=self._on_progress)
-        self.task = asyncio.create_task(self._read(with_pieces))
+        self.task = asyncio.create_task(self._run(work))
 
     async def next(self, seconds: float) -> Update | None:
         """None if that time passes without one."""
@@ -38,24 +40,18 @@ class Job:
         return None
 
     def stop(self, why: ApiError) -> None:
-        """Frees the model. A reply that is complete is left as it is."""
+        """Frees the model, since a reply whose reader leaves is cancelled. Work that is complete is left as it is."""
         if self.task.cancel():
-            self._reply.cancel()
             self._updates.put_nowait(why)
 
-    def _on_progress(self, done: int, total: int) -> None:
-        if not self._accepted:
+    def _emit(self, event: tuple[int, Event] | None) -> None:
+        if event or not self._accepted:
             self._accepted = True
-            self._updates.put_nowait("accepted")
+            self._updates.put_nowait(event or "accepted")
 
-    async def _read(self, with_pieces: bool) -> None:
+    async def _run(self, work: Work) -> None:
         try:
-            async for event in self._reply:
-                if isinstance(event, Result):
-                    # The model was closed. Half an answer must not look like a whole one.
-                    self._updates.put_nowait(_shutting_down() if event.finish_reason == "cancelled" else event)
-                elif with_pieces:
-                    self._updates.put_nowait(event)
+            self._updates.put_nowait(Done(await work(self._emit)))
         except Exception as error:
             self._updates.put_nowait(translate(error))
 
@@ -71,13 +67,13 @@ class Jobs:
     def __len__(self) -> int:
         return len(self._open)
 
-    def add(self, start: Start, with_pieces: bool) -> Job:
+    def add(self, work: Work) -> Job:
         if self._closed:
-            raise _shutting_down()
+            raise shutting_down()
         if len(self) >= self._capacity:
             message = "The server's queue is full. Try again later, or start it with a larger --queue."
             raise ApiError(429, "queue_full", message, headers=RETRY_AFTER)
-        job = Job(start, with_pieces)
+        job = Job(work)
         self._open[job.task] = job
         job.task.add_done_callback(self._open.pop)
         return job
@@ -85,8 +81,4 @@ class Jobs:
     def close(self) -> None:
         self._closed = True
         for job in reversed(self._open.values()):  # the last first, so that the worker does not start another
-            job.stop(_shutting_down())
-
-
-def _shutting_down() -> ApiError:
-    return ApiError(503, "shutting_down", "The server is shutting down.", headers=RETRY_AFTER)
+            job.stop(shutting_down())

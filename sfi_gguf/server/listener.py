@@ -9,9 +9,11 @@ import socket
 import uvicorn
 
 from sfi_gguf.chat.model import Model
+from sfi_gguf.engine.embedding import Embedder
 from sfi_gguf.errors import InputError
 from sfi_gguf.server.app import create_app
 from sfi_gguf.server.jobs import Jobs
+from sfi_gguf.server.service import Service
 from sfi_gguf.server.settings import Settings
 
 # Left alone, the system would buffer megabytes: ten minutes of a reply that its client has stopped reading.
@@ -44,15 +46,17 @@ def _is_loopback(address: str) -> bool:
 
 
 class Server:
-    """Serves `model` on a socket from `listen`. The model stays the caller's to close."""
+    """Serves `model` on a socket from `listen`. The models stay the caller's to close."""
 
-    def __init__(self, model: Model, listener: socket.socket, settings: Settings) -> None:
+    def __init__(
+        self, model: Model, listener: socket.socket, settings: Settings, *, embedder: Embedder | None = None
+    ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._listener = listener
         jobs = Jobs(settings.queue)
         config = uvicorn.Config(
-            create_app(model, jobs, settings, _is_loopback(host)),
+            create_app(Service(model, settings, embedder), jobs, _is_loopback(host)),
             lifespan="off",
             ws="none",
             proxy_headers=False,

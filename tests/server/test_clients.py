@@ -8,49 +8,18 @@ import pytest
 from click.testing import CliRunner
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from server_tools import CHAT, TEXT, serving, user
-from wired_models import MARKERS, write_marker_model, write_script_model
+from server_tools import CALLS, CHAT, TEXT, TOOLS, serving, user
+from wired_models import MARKERS
 
 from sfi_gguf import Model, SfiConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 
 A, B = MARKERS[:2]
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "clock")]
-CALLS = [("weather", {"city": "Oslo"}), ("clock", {"city": "Lima"})]
-
-
-@pytest.fixture(autouse=True)
-def no_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
 
 
 def client_of(server, key="unused"):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0, timeout=60)
-
-
-@pytest.fixture(scope="module")
-def marker_model(tmp_path_factory):
-    with Model(write_marker_model(tmp_path_factory.mktemp("server") / "marker.gguf"), n_ctx=8192, n_threads=1) as model:
-        yield model
-
-
-@pytest.fixture(scope="module")
-def marker(marker_model):
-    with serving(marker_model) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def agent(tmp_path_factory, upstream):
-    """It reasons, says a word, and makes CALLS, in Qwen3's format."""
-    template = (upstream / "vendor/llama.cpp/models/templates/Qwen-Qwen3-0.6B.jinja").read_text(encoding="utf-8")
-    calls = [f"\n<tool_call>\n{json.dumps({'name': name, 'arguments': args})}\n</tool_call>" for name, args in CALLS]
-    pieces = ["<think>\n", "Two ", "cities.", "\n</think>\n\n", "Looking.", *calls]
-    path = write_script_model(tmp_path_factory.mktemp("server") / "agent.gguf", pieces, template)
-    with Model(path, n_ctx=8192, n_threads=1) as model, serving(model) as server:
-        yield server
 
 
 def test_answers_and_chunks_fit_openais_types(marker):

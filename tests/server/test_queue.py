@@ -4,6 +4,7 @@ import http.client
 import importlib.util
 import json
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -172,7 +173,7 @@ def test_eight_clients_and_two_hundred_requests(path, tmp_path):
     assert finished == 133
     assert after - warm < 20e6
     log = server.log.read_text(encoding="utf-8")
-    assert log.count("499 client_disconnected") >= 67 and "[500 " not in log
+    assert log.count("499 client_disconnected") >= 67 and " 500 " not in log
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="signals")
@@ -192,7 +193,8 @@ def test_a_signal_ends_the_command_cleanly_and_its_log_has_no_prompt(path, tmp_p
             assert chunks_of(response.read())[-1]["error"]["code"] == "shutting_down"
         assert server.process.wait(60) == status
     log = server.log.read_text(encoding="utf-8")
-    assert "reply 3 tokens" in log
+    assert re.search(r"\d\d:\d\d:\d\d /v1/chat/completions 200 in [\d.]+ s.*reply 3 tokens", log)
+    assert "400 invalid_value: messages[0].role must be one of" in log
     assert [word for word in (private, A, "secret", "Traceback") if word in log] == []
 
 

@@ -16,7 +16,8 @@ from server_tools import CHAT, TEXT, Spy, read, serving, user
 from wired_models import MARKERS, write_marker_model
 
 from sfi_gguf import InputError, Model
-from sfi_gguf.server import Settings, body, fields, listen, requests
+from sfi_gguf.server import Settings, body, fields, listen
+from sfi_gguf.server.protocols import openai as requests
 
 A = MARKERS[0]
 PAGE = "https://page.example"
@@ -48,6 +49,7 @@ def server(model):
         {"stop": "", "seed": -1, "top_k": -1, "reasoning_effort": "medium", "response_format": {"type": "text"}},
         {"stream_options": {"include_usage": True, "include_obfuscation": False}, "max_tokens": 4.0},
         {"mirostat": 0, "mirostat_tau": 5.0, "typical_p": 1.0, "cache_prompt": True, "never_heard_of": None},
+        {"verbosity": "low", "num_ctx": 4096, "cache_control": {"type": "ephemeral"}, "grammar": ""},
         {"max_tokens": 99, "max_completion_tokens": 4},
         dict.fromkeys(chat_create_params.CompletionCreateParamsStreaming.__annotations__.keys() - {"messages"})
         | {"max_tokens": 4},
@@ -60,13 +62,12 @@ def test_what_does_not_change_the_answer_is_accepted(server, sent):
 @pytest.mark.parametrize(
     ("path", "name", "value"),
     [
-        (CHAT, "n", 2),
-        (CHAT, "logprobs", True),
-        (CHAT, "logit_bias", {"5": 100}),
+        (CHAT, "n", 0),
+        (CHAT, "logit_bias", {"five": 100}),
+        (CHAT, "add_generation_prompt", False),
         (CHAT, "modalities", ["text", "audio"]),
         (CHAT, "functions", [{"name": "f"}]),
         (CHAT, "web_search_options", {}),
-        (CHAT, "verbosity", "low"),
         (CHAT, "temprature", 1),
         (CHAT, "tool_choice", "required"),
         (CHAT, "tool_choice", {"type": "custom"}),
@@ -74,12 +75,10 @@ def test_what_does_not_change_the_answer_is_accepted(server, sent):
         (CHAT, "stop", [1]),
         (CHAT, "messages", None),
         (CHAT, "messages", "Hi"),
-        (TEXT, "logprobs", 0),
         (TEXT, "echo", True),
-        (TEXT, "suffix", "}"),
         (TEXT, "best_of", 2),
         (TEXT, "tools", TOOLS),
-        (TEXT, "prompt", ["a", "b"]),
+        (TEXT, "prompt", ["a", 1]),
         (TEXT, "prompt", None),
     ],
 )
@@ -88,10 +87,10 @@ def test_what_would_change_it_is_refused_by_name(server, path, name, value):
     assert (answer.refusal[0], answer.json["error"]["param"]) == (400, name)
 
 
-def test_no_field_is_in_two_lists_and_none_of_openais_was_overlooked():
+def test_no_field_is_ignored_by_mistake_and_none_of_openais_was_overlooked():
     supported = requests.ChatRequest.model_fields.keys() | requests.CompletionRequest.model_fields.keys()
     known = [*supported, *fields.IGNORED, *fields.NEUTRAL]
-    assert len(known) == len(set(known))
+    assert supported.isdisjoint(fields.IGNORED) and fields.IGNORED.isdisjoint(fields.NEUTRAL)
     theirs = completion_create_params.CompletionCreateParamsStreaming.__annotations__.keys()
     assert theirs <= set(known)
     manual = (Path(__file__).parents[2] / "docs" / "server.md").read_text(encoding="utf-8")
@@ -106,6 +105,11 @@ def test_no_field_is_in_two_lists_and_none_of_openais_was_overlooked():
         ({"repetition_penalty": 1.5, "temperature": 0.5}, {"repeat_penalty": 1.5, "temperature": 0.5}),
         ({"reasoning_effort": "low"}, {"reasoning": True, "template_kwargs": {"reasoning_effort": "low"}}),
         ({"chat_template_kwargs": {"enable_thinking": True, "a": 1}}, {"reasoning": True, "template_kwargs": {"a": 1}}),
+        *(({name: True}, {"reasoning": True}) for name in ("reasoning", "thinking", "think", "enable_thinking")),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, {"reasoning": True, "reasoning_budget": 9}),
+        ({"reasoning": {"effort": "high"}}, {"reasoning": True, "template_kwargs": {"reasoning_effort": "high"}}),
+        ({"think": True, "reasoning_effort": "none"}, {}),
+        ({"thinking": {"type": "disabled"}}, {}),
         ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
         ({"response_format": {"type": "json_object", "schema": {"const": 1}}}, {"json_schema": {"const": 1}}),
         (
@@ -185,7 +189,7 @@ def test_the_size_limit(server):
 
 
 def test_wrong_routes(server):
-    assert server.ask("/chat/completions", {}).refusal == server.ask("/docs").refusal == (404, "unknown_url")
+    assert server.ask("/v2/chat/completions", {}).refusal == server.ask("/docs").refusal == (404, "unknown_url")
     assert server.ask(CHAT).refusal == (405, "method_not_allowed")
 
 

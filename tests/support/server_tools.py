@@ -14,6 +14,9 @@ from typing import NamedTuple
 from sfi_gguf.server import Server, Settings, listen
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "clock")]
+CALLS = [("weather", {"city": "Oslo"}), ("clock", {"city": "Lima"})]
 TIMEOUT = 60  # only so that a hang fails
 
 
@@ -33,6 +36,14 @@ def chunks_of(data):
     *events, done, end = data.decode("ascii").split("\n\n")
     assert (done, end) == ("data: [DONE]", "")
     return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def events_of(data):
+    """Those of a stream whose events have names."""
+    *frames, end = data.decode("ascii").split("\n\n")
+    events = [json.loads(frame.partition("\ndata: ")[2]) for frame in frames]
+    assert (end, [frame.partition("\n")[0] for frame in frames]) == ("", [f"event: {e['type']}" for e in events])
+    return events
 
 
 def text_of(chunks):
@@ -109,11 +120,11 @@ class Spy:
 
 
 @contextmanager
-def serving(model, **settings):
+def serving(model, embedder=None, **settings):
     """In a thread of this process. Replies are greedy unless a request says otherwise."""
     settings = Settings(port=0, **{"defaults": {"temperature": 0}, **settings})
     with listen(settings) as listener:
-        server, client = Server(model, listener, settings), Client(listener.getsockname()[1])
+        server, client = Server(model, listener, settings, embedder=embedder), Client(listener.getsockname()[1])
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         client.stop = server.stop

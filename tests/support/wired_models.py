@@ -12,10 +12,11 @@ _BASE = [*_CONTROL, *(f"<0x{byte:02X}>" for byte in range(256))]
 _WIDTH, _HEADS, _N_FF = 256, 4, 32
 
 
-def write_marker_model(path):
+def write_marker_model(path, keys=()):
     """Greedily and without end, it repeats the one marker in its KV cache. With two there, it writes MIXED.
 
     Each marker has a dimension of its own, and attention averages over all rows, so a single foreign row shows.
+    `keys` are further whole numbers for its metadata.
     """
     n = len(MARKERS)
     embedding, output = np.zeros((2, len(_BASE) + n + 2, _WIDTH), np.float32)
@@ -23,7 +24,7 @@ def write_marker_model(path):
     embedding[len(_BASE) : -2, :n] = output[len(_BASE) : -2, :n] = np.eye(n)
     output[-2, :n] = 0.99  # below the only marker's logit, and above either one's where there are two
     output[-1, -1] = 1e-7
-    return _write(path, [*MARKERS, MIXED, NO_MARKER], embedding, output, np.eye(_WIDTH), CHAT_TEMPLATE)
+    return _write(path, [*MARKERS, MIXED, NO_MARKER], embedding, output, np.eye(_WIDTH), CHAT_TEMPLATE, keys)
 
 
 def write_script_model(path, pieces, template):
@@ -32,12 +33,12 @@ def write_script_model(path, pieces, template):
     embedding, output = np.zeros((2, len(_BASE) + n, _WIDTH), np.float32)
     embedding[: len(_BASE), 0] = 1
     embedding[len(_BASE) :, 1 : n + 1] = np.eye(n)
-    output[len(_BASE) :, :n] = 4 * np.eye(n)
+    output[len(_BASE) :, :n] = 4 * np.eye(n) + 2 * np.eye(n, k=-1)  # it skips a piece that a grammar refuses
     output[_BASE.index("<|im_end|>"), n] = 4
     return _write(path, pieces, embedding, output, np.zeros((_WIDTH, _WIDTH)), template)
 
 
-def _write(path, pieces, embedding, output, values, template):
+def _write(path, pieces, embedding, output, values, template, keys=()):
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(1 << 17)
     writer.add_block_count(1)
@@ -54,6 +55,8 @@ def _write(path, pieces, embedding, output, values, template):
     writer.add_add_space_prefix(False)
     writer.add_eos_token_id(_BASE.index("<|im_end|>"))
     writer.add_chat_template(template)
+    for key, value in dict(keys).items():
+        writer.add_uint32(key, value)
     tensors = {"token_embd": embedding, "output": output, "blk.0.attn_v": values, "blk.0.attn_output": np.eye(_WIDTH)}
     tensors |= {name: np.ones(_WIDTH) for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")}
     tensors |= {f"blk.0.attn_{name}": np.zeros((_WIDTH, _WIDTH)) for name in "qk"}

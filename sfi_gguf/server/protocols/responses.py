@@ -1,0 +1,207 @@
+"""OpenAI's Responses API."""
+
+# ruff: noqa: RUF012  pydantic copies defaults
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from pydantic import BaseModel, TypeAdapter
+
+from sfi_gguf.chat.events import Reasoning, Result, Text, ToolCall
+from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id, text_of
+from sfi_gguf.server.errors import ApiError, invalid
+from sfi_gguf.server.protocols import shared
+from sfi_gguf.server.protocols.items import Item, MessageItem, Reference, messages_of
+from sfi_gguf.server.protocols.openai import ResponseFormat
+from sfi_gguf.server.protocols.store import Store
+from sfi_gguf.server.routes import Items, Route
+from sfi_gguf.server.service import Ask, Plan, Service
+
+_HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search")
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
+_ECHOED |= {"temperature", "tool_choice", "tools", "top_p", "truncation"}
+_ITEMS: TypeAdapter[list[Item]] = TypeAdapter(list[Item])
+
+
+class TextConfig(BaseModel):
+    format: ResponseFormat | None = None
+
+
+class NamedFunction(BaseModel):
+    type: Literal["function"]
+    name: str
+
+
+class AllowedFunctions(BaseModel):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Items[NamedFunction]
+
+
+class ResponsesRequest(shared.Sampling, shared.Thinking):
+    lacking = {"background": (False,), "conversation": (), "prompt": (), "top_logprobs": (0,)}
+
+    input: str | Items[Item] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    stream: bool = False
+    max_output_tokens: int | None = None
+    tools: Items[Json] = []
+    tool_choice: shared.Mode | NamedFunction | AllowedFunctions = "auto"
+    parallel_tool_calls: bool = True
+    text: TextConfig = TextConfig()
+    truncation: Literal["auto", "disabled"] = "disabled"
+    metadata: dict[str, str] = {}
+
+    def options(self, service: Service) -> Json:
+        options = self.with_thinking(self.sampling(service.settings.defaults, self.max_output_tokens))
+        if self.text.format:
+            options["json_schema"] = self.text.format.constraint()
+        if self.truncation == "auto":
+            options["overflow"] = "drop"
+        # Agents offer OpenAI's own tools by default, and do without them.
+        tools = [tool for tool in self.tools if not str(tool.get("type")).startswith(_HOSTED)]
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, str):
+            return options | shared.tool_options(tools, choice, parallel)
+        if isinstance(choice, NamedFunction):
+            return options | shared.tool_options(tools, "required", parallel, [choice.name])
+        return options | shared.tool_options(tools, choice.mode, parallel, [tool.name for tool in choice.tools])
+
+    def history(self, store: Store) -> list[Item]:
+        earlier: list[Item] = []
+        if self.previous_response_id:
+            if not (stored := store.get(self.previous_response_id)):
+                message = "The previous response is not stored, or no longer. Send the whole history as input."
+                raise ApiError(400, "previous_response_not_found", message, param="previous_response_id")
+            earlier = _ITEMS.validate_python(stored.items)
+        if isinstance(self.input, str):
+            return [*earlier, MessageItem(role="user", content=self.input)]
+        outputs = store.outputs() if any(isinstance(item, Reference) for item in self.input) else {}
+
+        def resolved(item: Item) -> Item:
+            if isinstance(item, Reference) and item.id not in outputs:
+                raise invalid("input", "it refers to an item that is not stored, or no longer; send the item itself")
+            return _ITEMS.validate_python([outputs[item.id]])[0] if isinstance(item, Reference) else item
+
+        return [*earlier, *map(resolved, self.input)]
+
+
+class ResponsesAnswer(BlockAnswer):
+    def __init__(self, model_name: str, request: ResponsesRequest, keep: Callable[[Json], None]) -> None:
+        super().__init__()
+        self._keep = keep
+        self._numbers = itertools.count()
+        self._item_id = ""
+        head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model_name}
+        empty: Json = {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
+        self._response = request.model_dump(include=_ECHOED) | head | empty
+
+    def body(self, result: Result) -> Json:
+        usage = {
+            "input_tokens": result.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": result.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": result.reply_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": result.prompt_tokens + result.reply_tokens,
+        }
+        response = self._response | {"status": "completed", "output": self.blocks, "usage": usage} | extras(result)
+        if result.finish_reason in ("length", "context"):
+            response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        self._keep(response)
+        return response
+
+    def start(self) -> list[Json]:
+        return [self._told("created", response=self._response), self.heartbeat()]
+
+    def heartbeat(self) -> Json:
+        return self._told("in_progress", response=self._response)
+
+    def end(self, results: list[Result]) -> list[Json]:
+        response = self.body(results[0])
+        return [self._told(response["status"], response=response)]
+
+    def failure(self, error: ApiError) -> Json:
+        code = error.code if error.code == "context_length_exceeded" else "server_error"
+        failed = {"status": "failed", "output": self.blocks, "error": {"code": code, "message": str(error)}}
+        return self._told("failed", response=self._response | failed)
+
+    def opened(self, first: Content) -> list[Json]:
+        self._item_id = new_id({Text: "msg_", Reasoning: "rs_", ToolCall: "fc_"}[type(first)])
+        item = self._item(first, None) | {"status": "in_progress"}
+        events = [self._told("output_item.added", output_index=len(self.blocks), item=item)]
+        if not isinstance(first, ToolCall):
+            events.append(self._of_item(first, "content_part.added", part=_part(first, "")))
+        return events
+
+    def delta(self, piece: Content) -> Json:
+        return self._of_item(piece, f"{_subject(piece)}.delta", delta=text_of(piece), logprobs=[])
+
+    def closed(self, first: Content, text: str) -> tuple[Json, list[Json]]:
+        if isinstance(first, ToolCall):
+            events = [self._of_item(first, f"{_subject(first)}.done", name=first.name, arguments=text)]
+        else:
+            events = [self._of_item(first, f"{_subject(first)}.done", text=text, logprobs=[])]
+            events.append(self._of_item(first, "content_part.done", part=_part(first, text)))
+        item = self._item(first, text)
+        return item, [*events, self._told("output_item.done", output_index=len(self.blocks), item=item)]
+
+    def _item(self, first: Content, text: str | None) -> Json:
+        item = {"id": self._item_id, "status": "completed"}
+        if isinstance(first, ToolCall):
+            return item | {"type": "function_call", "call_id": first.id, "name": first.name, "arguments": text or ""}
+        kind = (
+            {"type": "message", "role": "assistant"}
+            if isinstance(first, Text)
+            else {"type": "reasoning", "summary": []}
+        )
+        return {**item, **kind, "content": [] if text is None else [_part(first, text)]}
+
+    def _of_item(self, piece: Content, kind: str, **fields: object) -> Json:
+        fields |= {} if isinstance(piece, ToolCall) else {"content_index": 0}
+        return self._told(kind, item_id=self._item_id, output_index=len(self.blocks), **fields)
+
+    def _told(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+
+def _subject(piece: Content) -> str:
+    return {Text: "output_text", Reasoning: "reasoning_text", ToolCall: "function_call_arguments"}[type(piece)]
+
+
+def _part(piece: Content, text: str) -> Json:
+    part: Json = {"type": _subject(piece), "text": text}
+    return part | {"annotations": []} if isinstance(piece, Text) else part
+
+
+def routes(service: Service) -> list[Route]:
+    store = Store()
+
+    def create(body: ResponsesRequest) -> Plan:
+        history, files = body.history(store), shared.Files()
+        first = [{"role": "system", "content": body.instructions}] if body.instructions else []
+        ask = Ask(
+            options=body.options(service), messages=first + messages_of(history, files), documents=files.documents
+        )
+
+        def keep(response: Json) -> None:
+            if body.store:
+                store.put(response, [item.model_dump(by_alias=True) for item in history])
+
+        return service.reply(ask, ResponsesAnswer(service.name, body, keep), stream=body.stream)
+
+    def retrieve(name: str, *, remove: bool = False) -> Json:
+        if not (stored := store.get(name, remove=remove)):
+            raise ApiError(404, "response_not_found", "The response is not stored, or no longer.")
+        return {"id": name, "object": "response", "deleted": True} if remove else stored.response
+
+    return [
+        Route("POST", "/v1/responses", create, ResponsesRequest),
+        Route("GET", "/v1/responses/{name}", retrieve),
+        Route("DELETE", "/v1/responses/{name}", lambda name: retrieve(name, remove=True)),
+    ]

@@ -1,0 +1,136 @@
+"""What the protocols are translated to: one kind of request, and the few things that can be done with it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from sfi_gguf.chat.document import Document
+from sfi_gguf.chat.events import Message, Result
+from sfi_gguf.chat.messages import checked_messages
+from sfi_gguf.chat.model import Model, responder_of
+from sfi_gguf.chat.options import checked
+from sfi_gguf.chat.prompt.infill import can_infill, infill_tokens
+from sfi_gguf.chat.prompt.template import Prompt
+from sfi_gguf.chat.reply import Reply
+from sfi_gguf.engine.embedding import Embedder
+from sfi_gguf.errors import InputError
+from sfi_gguf.server.answers import Answer, Json
+from sfi_gguf.server.errors import ApiError, invalid, shutting_down
+from sfi_gguf.server.jobs import Emit, Work
+from sfi_gguf.server.settings import Settings
+
+SEEDS = 2**32 - 1  # OpenAI's have 64 bits
+MAX_REPLIES = 128  # of one request
+MAX_INPUTS = 2048  # to embed in one request
+
+Vectors: TypeAlias = list[npt.NDArray[np.float32]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ask:
+    """`n` replies to `messages`, or to each of the plain `prompts`. `options` are the library's."""
+
+    options: dict[str, Any]
+    messages: list[Message] = field(default_factory=list)
+    documents: Sequence[Document] = ()
+    prompts: Sequence[str | list[int]] = ()
+    n: int = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Work that waits in the queue. With a `stream`, that tells it as it goes. Otherwise `whole` tells its outcome."""
+
+    work: Work
+    whole: Callable[[Any], Json]
+    stream: Answer | None = None
+
+
+class Service:
+    """Its methods may block, so they are not for the event loop."""
+
+    def __init__(self, model: Model, settings: Settings, embedder: Embedder | None) -> None:
+        self.model, self.settings, self.embedder = model, settings, embedder
+        self.name = model.path.stem if Path(model.name).is_absolute() else model.name
+        self.started = int(time.time())
+        self._responder = responder_of(model)
+        self.template = self._responder.template
+        self.can_infill = self._responder.worker.call(partial(can_infill, self._responder.weights))
+
+    def reply(self, ask: Ask, answer: Answer, *, stream: bool) -> Plan:
+        if ask.n * len(ask.prompts or "1") > MAX_REPLIES:
+            raise invalid("n", f"a request may ask for at most {MAX_REPLIES} replies")
+        documents = {"documents": ask.documents} if ask.documents else {}
+        starts: list[Callable[..., Reply]] = [partial(self.model.complete, prompt) for prompt in ask.prompts]
+        starts = starts or [partial(self.model.respond, ask.messages, **documents)]  # type: ignore[arg-type]
+        seed = ask.options.get("seed")
+        seeds = [None if seed is None else (seed + number) % SEEDS for number in range(ask.n)]
+
+        async def work(emit: Emit) -> list[Result]:
+            results: list[Result] = []
+            for start in starts:
+                for seed in seeds:
+                    async for event in start(on_progress=lambda *_: emit(None), **ask.options | {"seed": seed}):
+                        if isinstance(event, Result) and event.finish_reason == "cancelled":
+                            raise shutting_down()  # the model was closed, and half an answer must not look whole
+                        if stream:
+                            emit((len(results), event))
+                        if isinstance(event, Result):
+                            results.append(event)
+            return results
+
+        return Plan(work, answer.whole, answer if stream else None)
+
+    def embed(
+        self, texts: Sequence[str], width: int | None, whole: Callable[[Vectors, int], Json], *, truncate: bool = False
+    ) -> Plan:
+        """`whole` takes vectors of length 1, and the number of tokens."""
+        if (embedder := self.embedder) is None:
+            raise ApiError(400, "no_embedding_model", "Start the server with --embedding-model to get embeddings.")
+        if len(texts) > MAX_INPUTS:
+            raise invalid("input", f"it may have at most {MAX_INPUTS} texts")
+        if width is not None and not 0 < width <= embedder.width:
+            raise invalid("dimensions", f"it must be from 1 to {embedder.width}")
+
+        async def work(emit: Emit) -> tuple[Vectors, int]:
+            vectors, n_tokens = [], 0
+            for text in texts:
+                vector, n = await asyncio.to_thread(embedder.embed, text, truncate=truncate)
+                vectors.append(vector[:width] / (np.linalg.norm(vector[:width]) or np.float32(1)))
+                n_tokens += n
+            return vectors, n_tokens
+
+        return Plan(work, lambda outcome: whole(*outcome))
+
+    def prompt(self, ask: Ask) -> Prompt:
+        render = partial(self._responder.render, checked_messages(ask.messages), checked(ask.options))
+        return self._responder.worker.call(render)
+
+    def tokenize(self, text: str, *, special: bool, add_bos: bool) -> list[int]:
+        def tokens() -> list[int]:
+            self._responder.refuse_huge(text)
+            return self._responder.weights.tokenize(text, special=special, add_bos=add_bos)
+
+        return self._responder.worker.call(tokens)
+
+    def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        weights = self._responder.weights
+        if not all(0 <= token < weights.n_vocab for token in tokens):
+            raise InputError(f"tokens must be from 0 to {weights.n_vocab - 1}")
+        return self._responder.worker.call(lambda: [weights.piece(token) for token in tokens])
+
+    def infill(self, prefix: str, suffix: str, middle: str = "", files: Sequence[tuple[str, str]] = ()) -> list[int]:
+        def tokens() -> list[int]:
+            self._responder.refuse_huge("".join([prefix, suffix, middle, *map("".join, files)]))
+            return infill_tokens(self._responder.weights, prefix, suffix, middle, files)
+
+        return self._responder.worker.call(tokens)
