@@ -90,6 +90,24 @@ def compare(model: Model, n_tokens: int, rounds: int) -> list[tuple[float, float
             thread.join()
 
 
+def side_request(model: Model, n_tokens: int) -> str:
+    """How long a short request takes alone, and when it comes at the start of another's long reading."""
+
+    def short(number: int) -> float:
+        start = time.perf_counter()
+        model.respond([{"role": "user", "content": f"{number}. Name a river."}], max_tokens=8, temperature=0).result()
+        return time.perf_counter() - start
+
+    short(0)  # loads the weights
+    alone, text = short(1), corpus.prose_from(None)[: 4 * n_tokens]
+    reading = model.respond([{"role": "user", "content": text}], max_tokens=1)
+    beside, read = short(2), reading.result()
+    return (
+        f"A short request took {alone:.1f} s alone, and {beside:.1f} s beside a reading of "
+        f"{read.prompt_tokens:,} tokens that took {read.prompt_seconds:.1f} s."
+    )
+
+
 def render(speeds: list[tuple[float, float]]) -> str:
     figures = [(direct, served, served / direct) for direct, served in speeds]
     labelled = [*enumerate(figures, 1), ("median", tuple(map(statistics.median, zip(*figures, strict=True))))]
@@ -104,13 +122,14 @@ def main() -> None:
     add("-n", "--tokens", type=positive_int, default=100, metavar="N", help="tokens in a turn (default: 100)")
     add("--rounds", type=positive_int, default=10, metavar="N", help="turns for each side (default: 10)")
     add("-t", "--threads", type=thread_count, default=default_threads(), metavar="N", help="default: physical cores")
+    add("--side", type=positive_int, metavar="N", help="instead, time a short request during a reading of about N tokens")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="sfi-gguf-") as folder:
         path = Path(folder) / "qwen3-0.6b-shape.gguf"
         name = args.model or shapes.write_model(path, shapes.SHAPES["qwen3-0.6b"], corpus.prose_from(None))
-        with Model(name, n_ctx=args.tokens + 1024, n_threads=args.threads) as model:
+        with Model(name, n_ctx=2 * (args.side or args.tokens) + 1024, n_threads=args.threads) as model:
             print(f"{model.path.name}, {args.threads} threads of {machine.cpu_name()}")
-            print(render(compare(model, args.tokens, args.rounds)))
+            print(side_request(model, args.side) if args.side else render(compare(model, args.tokens, args.rounds)))
 
 
 if __name__ == "__main__":

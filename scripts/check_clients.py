@@ -68,7 +68,10 @@ def openai_agents(url: str) -> object:
 
 
 def pydantic_ai(url: str) -> object:
-    return load("pydantic_ai").Agent("openai:local", tools=[temperature], output_type=Report).run_sync(QUESTION).output
+    # It requires a call in every turn. Without this line, a model of 350M repeats its first one.
+    told = "When you know the temperature, call final_result."
+    agent = load("pydantic_ai").Agent("openai:local", instructions=told, tools=[temperature], output_type=Report)
+    return agent.run_sync(QUESTION).output
 
 
 def anthropic(url: str) -> object:
