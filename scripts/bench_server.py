@@ -122,7 +122,12 @@ def main() -> None:
     add("-n", "--tokens", type=positive_int, default=100, metavar="N", help="tokens in a turn (default: 100)")
     add("--rounds", type=positive_int, default=10, metavar="N", help="turns for each side (default: 10)")
     add("-t", "--threads", type=thread_count, default=default_threads(), metavar="N", help="default: physical cores")
-    add("--side", type=positive_int, metavar="N", help="instead, time a short request during a reading of about N tokens")
+    add(
+        "--side",
+        type=positive_int,
+        metavar="N",
+        help="instead, time a short request during a reading of about N tokens",
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="sfi-gguf-") as folder:
         path = Path(folder) / "qwen3-0.6b-shape.gguf"

@@ -2,7 +2,6 @@
 
 #include "jinja/utils.h"
 
-#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 
@@ -10,8 +9,8 @@ namespace {
 
 // In bytes made or copied. A statement counts as 64.
 constexpr double base     = 512e6;
-constexpr double per_byte = 16e3; // of a request: many templates go through all messages for each one
-constexpr double most     = 8e9;
+constexpr double per_byte = 1e3;  // of a request
+constexpr double per_pair = 32e3; // of messages: some templates go through all of them for each one
 
 thread_local double left = INFINITY;
 
@@ -23,7 +22,9 @@ void jinja::spend(size_t size, size_t count) {
     }
 }
 
-sfi::Effort::Effort(size_t n_bytes) { left = std::min(base + per_byte * double(n_bytes), most); }
+sfi::Effort::Effort(size_t n_bytes, size_t n_messages) {
+    left = base + per_byte * double(n_bytes) + per_pair * double(n_messages) * double(n_messages);
+}
 
 sfi::Effort::~Effort() { left = INFINITY; }
 

@@ -7,7 +7,7 @@ namespace sfi {
 
 // While one lives, Jinja on this thread throws once it has done too much for a request of this size.
 struct Effort {
-    explicit Effort(size_t n_bytes);
+    Effort(size_t n_bytes, size_t n_messages);
     ~Effort();
 
     void check() const; // throws if it has

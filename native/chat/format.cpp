@@ -121,7 +121,7 @@ sfi_format apply(const sfi_template & chat, const json & request, common_chat_pr
 
 const char * sfi_template_open(const llama_model * model, const char * request, sfi_template ** out) {
     return sfi::answer([&] {
-        const sfi::Effort         effort(0);
+        const sfi::Effort         effort(0, 0);
         common_chat_templates_ptr templates;
         try {
             templates = common_chat_templates_init(model, json::parse(request).at("source"));
@@ -147,9 +147,10 @@ const char * sfi_template_open(const llama_model * model, const char * request, 
 
 const char * sfi_format_chat(const sfi_template * chat, const char * request, sfi_format ** out) {
     return sfi::answer([&] {
-        const sfi::Effort  effort(std::strlen(request));
+        const json         given = json::parse(request);
+        const sfi::Effort  effort(std::strlen(request), given.at("messages").size());
         common_chat_prompt prompt;
-        sfi_format         format = apply(*chat, json::parse(request), prompt);
+        sfi_format         format = apply(*chat, given, prompt);
 
         json parts = json::array();
         for (const auto & part : prompt.parts) {

@@ -10,6 +10,7 @@ from sfi_gguf.chat.values import BoundedCopy, json_object
 from sfi_gguf.errors import InputError
 
 MAX_MESSAGES = 10_000
+MAX_CALLS = 1_000  # of one message
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _STRINGS = ("reasoning_content", "name", "tool_call_id")
 
@@ -56,8 +57,8 @@ def _checked(given: Any, where: str, copier: BoundedCopy) -> Message:
     if message.get("function_call"):
         raise InputError(f"{where}.function_call is not supported; use tool_calls")
     if (calls := message.get("tool_calls")) not in (None, []):
-        if role != "assistant" or not isinstance(calls, list):
-            raise InputError(f"{where}.tool_calls must be a list, in an assistant message")
+        if role != "assistant" or not isinstance(calls, list) or len(calls) > MAX_CALLS:
+            raise InputError(f"{where}.tool_calls must be a list of at most {MAX_CALLS:,}, in an assistant message")
         for index, call in enumerate(calls):
             _check_call(call, f"{where}.tool_calls[{index}]", copier)
     return message

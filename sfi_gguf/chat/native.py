@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import json
+import logging
 import weakref
 from ctypes import POINTER, c_char_p, c_void_p
 from typing import Any
@@ -14,6 +15,7 @@ from sfi_gguf.errors import ModelError
 
 Answer = dict[str, Any]
 
+_log = logging.getLogger("sfi_gguf.native")
 _lib = llama_cpp.load_shared_library("sfi-chat", llama_cpp._base_path)
 
 
@@ -76,6 +78,8 @@ def _encoded(request: dict[str, Any]) -> bytes:
 def _call(function: Any, *arguments: Any) -> Answer:
     with backend.logged() as errors:
         answer: Answer = json.loads(function(*arguments))
+    for warning in answer.get("warnings", ()):
+        _log.debug("%s", warning.strip())
     if "error" in answer:
         # Jinja's errors quote the template first, and end with the cause.
         cause = (errors[0] if errors else answer["error"]).rpartition("\nError: ")[2].removeprefix("Jinja Exception: ")

@@ -63,6 +63,8 @@ def test_a_continued_message_gives_only_what_is_new(scripted, name):
     asked = {"messages": [*HELLO, {"role": "assistant", "content": started}], "continue_final_message": True}
     assert chat.shown(**asked).endswith(started)
     assert joined(chat.play(" four", **asked)) == ("", " four", [])
+    asked["messages"][-1]["content"] = ""
+    assert chat.shown(**asked) == chat.shown()
     asked["messages"][-1]["content"] = '{"a":'
     assert joined(chat.play(" 1}", json_schema={"type": "object"}, **asked)) == ("", " 1}", [])
 

@@ -77,6 +77,19 @@ def test_text_stays_text_in_real_vocabularies(upstream, vocabulary):
     weights.close()
 
 
+@pytest.mark.parametrize("vocabulary", ["llama-spm", "phi-3"])
+@pytest.mark.parametrize("source", ["microsoft-Phi-3.5-mini-instruct", QWEN3, None])
+def test_a_grammar_starts_in_real_vocabularies_that_add_a_space(upstream, vocabulary, source):
+    weights = Weights(upstream / f"vendor/llama.cpp/models/ggml-vocab-{vocabulary}.gguf", vocab_only=True)
+    template = Template(weights, source and (upstream / TEMPLATES / f"{source}.jinja").read_text(encoding="utf-8"))
+    for options in ({"json_schema": {"type": "integer"}}, {"tools": [WEATHER], "tool_choice": "required"}):
+        writer = template.render(checked_messages(HELLO), options).writer()
+        assert writer.finish(False) == []
+        writer.close()
+    template.close()
+    weights.close()
+
+
 def test_a_long_run_does_not_overflow_the_tokenizers_stack(upstream):
     weights = Weights(upstream / "vendor/llama.cpp/models/ggml-vocab-deepseek-coder.gguf", vocab_only=True)
     text = "a" * 100_000 + " " * 100_000 + "1"

@@ -18,6 +18,7 @@ from sfi_gguf.errors import InputError
 
 WAY_OUT = "--chat-template-file (chat_template=) gives another"
 
+_EXHAUSTED = "it takes too much time or memory"  # native/chat/effort.cpp
 _QUESTION = {"role": "user", "content": "Is this message shown?"}
 _ANSWER = {"role": "assistant", "content": "Is this answer shown?", "reasoning_content": "Hm."}
 _PROPERTIES = {name: {"type": "string", "description": f"Called {name}"} for name in ("type", "other")}
@@ -142,7 +143,12 @@ class Fitting:
         return _text(self._make(messages, request)[1])
 
     def _make(self, messages: list[Message], request: Request) -> tuple[native.Handle, native.Answer]:
-        return native.make("chat", self._handle.pointer, self._escaper.cover(request | {"messages": messages}))
+        try:
+            return native.make("chat", self._handle.pointer, self._escaper.cover(request | {"messages": messages}))
+        except native.NativeError as error:
+            if _EXHAUSTED in str(error):  # no repair is tried, since each would take as long
+                raise InputError(f"the chat template was stopped: {_EXHAUSTED}; send less, or {WAY_OUT}") from None
+            raise
 
 
 def _text(answer: native.Answer) -> str:

@@ -82,6 +82,8 @@ class Template:
         if request["continues"] and messages[-1].get("tool_calls"):
             raise InputError("a message with tool calls cannot be continued; send their results")
         shown = history.with_ids([plain(message) for message in messages])
+        if request["continues"] and not (shown[-1]["content"] or shown[-1].get("reasoning_content")):
+            shown, request["continues"] = shown[:-1], False  # upstream would not start the reply at all
         if self.can_reason:
             shown = [fallbacks.with_reasoning_apart(message) for message in shown]
         used = {call["id"] for message in shown for call in message.get("tool_calls", ())}
@@ -135,7 +137,7 @@ class Template:
             self._handle, about = native.make("template", self._weights.model, {"source": source})
             self._escaper = Escaper(self._weights, about["controls"], about["added"], about["source"])
             self._fitting = Fitting(self._handle, about, self._escaper, self._say)
-        except native.NativeError as error:
+        except (native.NativeError, InputError) as error:
             return str(error)
         self.source: str = about["source"]
         self.can_reason = self._fitting.can_reason

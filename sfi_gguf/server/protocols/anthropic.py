@@ -153,7 +153,7 @@ class MessagesAnswer(BlockAnswer):
 
     def start(self) -> list[Json]:
         usage = {"input_tokens": 0, "output_tokens": 0}  # they come in message_delta
-        message = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": message}]
 
     def heartbeat(self) -> Json:

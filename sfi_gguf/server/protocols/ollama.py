@@ -4,6 +4,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import time
@@ -36,7 +37,7 @@ class _Request(shared.Thinking):
     model: str | None = None
     stream: bool = True
     format: Literal["", "json"] | Json | None = None
-    options: ModelOptions = ModelOptions()
+    options: ModelOptions = ModelOptions.model_construct()
     logprobs: bool = False
     top_logprobs: int = 0
 
@@ -168,11 +169,15 @@ def _described(name: str, path: Path, n_ctx: int, capabilities: list[str]) -> tu
 def routes(service: Service) -> list[Route]:
     defaults = dict(service.settings.defaults)
     able = ["completion", "tools"] + ["thinking"] * service.template.can_reason + ["insert"] * service.can_infill
-    models = {service.name: _described(service.name, service.model.path, service.model.n_ctx, able)}
-    if embedder := service.embedder:
-        models.setdefault(
-            embedder.path.stem, _described(embedder.path.stem, embedder.path, embedder.n_ctx, ["embedding"])
-        )
+    embedder = service.embedder
+
+    @functools.cache
+    def models() -> dict[str, tuple[Json, Json]]:
+        found = {service.name: _described(service.name, service.model.path, service.model.n_ctx, able)}
+        if embedder:
+            name = embedder.path.stem
+            found.setdefault(name, _described(name, embedder.path, embedder.n_ctx, ["embedding"]))
+        return found
 
     def reply(ask: Ask | None, body: _Request, *, is_chat: bool) -> Plan | Json:
         answer = OllamaAnswer(body.model or service.name, is_chat=is_chat)
@@ -206,17 +211,18 @@ def routes(service: Service) -> list[Route]:
         return service.embed([body.prompt], None, lambda vectors, _: {"embedding": vectors[0].tolist()}, truncate=True)
 
     def show(body: ShowRequest) -> Json:
-        return models.get(body.model or "", models[service.name])[1] | {"template": service.template.source}
+        return models().get(body.model or "", models()[service.name])[1] | {"template": service.template.source}
 
-    entries = [entry for entry, _ in models.values()]
-    loaded = {"expires_at": "9999-01-01T00:00:00Z", "size_vram": 0}
+    def listed(**more: object) -> Json:
+        return {"models": [entry | more for entry, _ in models().values()]}
+
     return [
         Route("POST", "/api/chat", chat, OllamaChatRequest),
         Route("POST", "/api/generate", generate, GenerateRequest),
         Route("POST", "/api/embed", embed, EmbedRequest),
         Route("POST", "/api/embeddings", embed_one, PromptRequest),
         Route("POST", "/api/show", show, ShowRequest),
-        Route("GET", "/api/tags", lambda: {"models": entries}),
-        Route("GET", "/api/ps", lambda: {"models": [entry | loaded for entry in entries]}),
+        Route("GET", "/api/tags", listed),
+        Route("GET", "/api/ps", lambda: listed(expires_at="9999-01-01T00:00:00Z", size_vram=0)),
         Route("GET", "/api/version", lambda: {"version": VERSION}),
     ]

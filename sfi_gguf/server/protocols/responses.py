@@ -56,7 +56,7 @@ class ResponsesRequest(shared.Sampling, shared.Thinking):
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     truncation: Literal["auto", "disabled"] = "disabled"
-    metadata: dict[str, str] = {}
+    metadata: Json = {}
 
     def options(self, service: Service) -> Json:
         options = self.with_thinking(self.sampling(service.settings.defaults, self.max_output_tokens))

@@ -79,6 +79,9 @@ class Switch(BaseModel):
     budget_tokens: int | None = None
     max_tokens: int | None = None
 
+    def level(self) -> bool | str:
+        return False if self.enabled is False or self.type == "disabled" else self.effort or True
+
 
 class Thinking(Body):
     """Every protocol takes every way to switch reasoning."""
@@ -94,13 +97,13 @@ class Thinking(Body):
     def with_thinking(self, options: Json) -> Json:
         variables, budget = dict(options.get("template_kwargs") or {}), self.reasoning_budget
         for given in (self.reasoning, self.thinking, self.think, self.enable_thinking, self.reasoning_effort):
+            level = given.level() if isinstance(given, Switch) else given
             if isinstance(given, Switch):
                 budget = given.budget_tokens or given.max_tokens or budget
-                given = (given.enabled is not False and given.type != "disabled") and (given.effort or True)
-            if given is not None:
-                options = options | {"reasoning": given not in (False, "none")}
-            if isinstance(given, str) and given != "none":
-                variables["reasoning_effort"] = given
+            if level is not None:
+                options = options | {"reasoning": level not in (False, "none")}
+            if isinstance(level, str) and level != "none":
+                variables["reasoning_effort"] = level
         variables |= self.chat_template_kwargs
         if isinstance(variables.get("enable_thinking"), bool):  # as an option, so that it beats the server's default
             options = options | {"reasoning": variables.pop("enable_thinking")}
