@@ -37,7 +37,8 @@ template <KvType kTypeK, KvType kTypeV, class List> class Sweep {
     __device__ __forceinline__ void attend(int first) const {
         // A warp has registers for 128 values of each sum. For a wider V, neighbouring warps take the same tiles.
         const int n_slices = ceil_div(s_.d_v, kTileDims), n_streams = kSweepWarps / n_slices;
-        const int slice = warp_index() % n_slices, stream = warp_index() / n_slices;
+        const int warp  = List::kIsFirst ? warp_index() : __shfl_sync(kAllLanes, warp_index(), 0); // or sm_120 spills
+        const int slice = warp % n_slices, stream = warp / n_slices;
 
         const bool reports = List::kIsFirst && call_.is_slow() && slice == 0;
         const bool norms   = reports && first == 0 && call_.p.step->selector.refine;
@@ -48,14 +49,25 @@ template <KvType kTypeK, KvType kTypeV, class List> class Sweep {
 
         const int n_tiles = stream < n_streams ? list_.count_tiles() : 0;
         for (int tile = list_.turn() * n_streams + stream; tile < n_tiles; tile += list_.count_turns() * n_streams) {
-            const TileRows                  rows = list_.rows(tile);
-            const Tile<kTypeV, ValueLayout> values(list_.template values<kTypeV>(tile, slice * kTileDims), rows);
-
-            const float2 x = logits(tile, rows, norms);
-            if (reports) {
-                report(first, s_.group(), rows, x);
+            const TileRows rows        = list_.rows(tile);
+            const auto     load_values = [&] {
+                return Tile<kTypeV, ValueLayout>(list_.template values<kTypeV>(tile, slice * kTileDims), rows);
+            };
+            const auto weights = [&] {
+                const float2 x = logits(tile, rows, norms);
+                if (reports) {
+                    report(first, s_.group(), rows, x);
+                }
+                return weigh(x, softmax, sums);
+            };
+            // V is on its way while K is used, except for the one pair of types that lacks the registers on sm_120.
+            if constexpr (kTypeK == KvType::f16 && kTypeV == KvType::q8_0) {
+                const SplitPair of_rows = weights();
+                accumulate(load_values(), of_rows, s_.d_v - slice * kTileDims, sums);
+            } else {
+                const auto values = load_values();
+                accumulate(values, weights(), s_.d_v - slice * kTileDims, sums);
             }
-            accumulate(values, weigh(x, softmax, sums), s_.d_v - slice * kTileDims, sums);
         }
 
         softmax.mass = lanes_sum<kQuad>(softmax.mass);

@@ -6,6 +6,7 @@
 #include "llama-memory-hybrid-iswa.h"
 #include "llama-memory-hybrid.h"
 #include "llama-model.h"
+#include "op/standalone.h"
 
 #include <set>
 #include <tuple>
@@ -100,6 +101,32 @@ const char * reason_to_decline(const llama_model & model, const llama_context_pa
         }
     }
     return nullptr;
+}
+
+bool can_hold_cache(const llama_model & model, const llama_context_params & params) {
+    const llama_hparams & hparams = model.hparams;
+    const int64_t         n_ctx   = params.n_ctx ? params.n_ctx : hparams.n_ctx_train;
+
+    const auto can_hold = [&](ggml_backend_dev_t gpu, ggml_type type, int64_t width) {
+        const ggml_context_ptr context = new_context();
+        const auto             write   = [&](int64_t n_rows) {
+            return ggml_set_rows(context.get(), ggml_new_tensor_2d(context.get(), type, width, n_rows),
+                                 ggml_new_tensor_1d(context.get(), GGML_TYPE_F32, width),
+                                 ggml_new_tensor_1d(context.get(), GGML_TYPE_I64, 1));
+        };
+        // What it cannot do at any size is for llama.cpp to refuse.
+        return width == 0 || width % ggml_blck_size(type) || !ggml_backend_dev_supports_op(gpu, write(1)) ||
+               ggml_backend_dev_supports_op(gpu, write(round_up<int64_t>(n_ctx, 256)));
+    };
+    for (uint32_t il = 0; params.offload_kqv && !hparams.vocab_only && il < hparams.n_layer(); ++il) {
+        ggml_backend_dev_t device = model.dev_layer(int(il));
+        if (is_gpu(device) && (params.swa_full || !hparams.is_swa(il)) &&
+            !(can_hold(device, params.type_k, hparams.n_embd_k_gqa(il)) &&
+              can_hold(device, params.type_v, hparams.n_embd_v_gqa(il)))) {
+            return false;
+        }
+    }
+    return true;
 }
 
 Caches find_caches(llama_memory_i * memory) {

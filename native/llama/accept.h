@@ -19,6 +19,9 @@ std::optional<KvType> kv_type(ggml_type type);
 const char * reason_to_decline(const llama_model & model, const llama_context_params & params,
                                const sfi_options & options);
 
+// Whether each GPU can write to a layer's cache of this size. Where one cannot, llama.cpp aborts the process.
+bool can_hold_cache(const llama_model & model, const llama_context_params & params);
+
 struct Caches {
     llama_kv_cache * global   = nullptr; // null: not a kind of memory that SFI knows
     llama_kv_cache * windowed = nullptr;

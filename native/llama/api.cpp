@@ -3,6 +3,7 @@
 #include "context.h"
 #include "device.h"
 #include "llama-context.h"
+#include "llama-impl.h"
 #include "llama-kv-cache.h"
 #include "llama-model.h"
 #include "pages.h"
@@ -59,6 +60,11 @@ const char * attach(llama_context & ctx, const sfi_options & options) {
 
 llama_context * sfi_init_from_model(llama_model * model, const llama_context_params * params,
                                     const sfi_options * options, const char ** reason) {
+    if (!sfi::can_hold_cache(*model, *params)) {
+        *reason = "a layer's cache is larger than any tensor that the GPU takes";
+        LLAMA_LOG_ERROR("%s\n", *reason);
+        return nullptr;
+    }
     *reason = sfi::reason_to_decline(*model, *params, *options);
     if (!*reason) {
         // The op reads V row by row, which is flash attention's layout.

@@ -17,6 +17,13 @@ constexpr int count_tensors(int n_head_kv) { return 192 + 12 * n_head_kv; }
 ggml_tensor * attend_to_rows(ggml_context * context, const Shape & s, ggml_tensor * q, ggml_tensor * k, ggml_tensor * v,
                              ggml_tensor * sink_logits, ggml_tensor * rows, ggml_tensor * mask);
 
+// A GPU would sum in f16, and some models' unscaled logits overflow that.
+inline ggml_tensor * exact_product(ggml_context * context, ggml_tensor * keys, ggml_tensor * queries) {
+    ggml_tensor * x = ggml_mul_mat(context, keys, queries);
+    ggml_prec_set_acc(x, GGML_PREC_F32);
+    return x;
+}
+
 struct Layer {
     ggml_context *     context;
     ggml_cgraph *      graph;

@@ -32,8 +32,8 @@ ggml_tensor * Layer::scout() const {
 
     ggml_tensor * codes =
         ggml_view_3d(context, state.codes, s.d_k, n, s.n_head_kv, state.codes->nb[1], state.codes->nb[2], 0);
-    ggml_tensor * x = ggml_mul_mat(context, codes,
-                                   ggml_view_3d(context, q, s.d_k, group, s.n_head_kv, q->nb[1], group * q->nb[1], 0));
+    ggml_tensor * x = exact_product(context, codes,
+                                    ggml_view_3d(context, q, s.d_k, group, s.n_head_kv, q->nb[1], group * q->nb[1], 0));
 
     x = ggml_soft_max_ext(context, ggml_reshape_3d(context, x, n, 1, s.n_head), bias, s.scale, 0.0f);
     x = ggml_reshape_2d(context, x, n, s.n_head);

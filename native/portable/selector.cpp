@@ -72,7 +72,7 @@ void Layer::select() const {
 
 // [n_head_kv][n_queries][d_k] -> [n_head_kv][n_queries][n_kv]
 ggml_tensor * Layer::score_keys(ggml_tensor * probes) const {
-    ggml_tensor * x = ggml_mul_mat(context, ggml_permute(context, k, 0, 2, 1, 3), probes);
+    ggml_tensor * x = exact_product(context, ggml_permute(context, k, 0, 2, 1, 3), probes);
     if (ggml_backend_dev_supports_op(device, x)) {
         return x;
     }
@@ -85,7 +85,7 @@ ggml_tensor * Layer::score_keys(ggml_tensor * probes) const {
     });
     probes = ggml_repeat_4d(context, ggml_reshape_4d(context, probes, s.d_k, 1, n_queries, n), s.d_k, n, n_queries, n);
     probes = ggml_reshape_2d(context, ggml_mul(context, probes, diagonal), n * s.d_k, n * n_queries);
-    return ggml_mul_mat(context, ggml_view_2d(context, k, n * s.d_k, s.n_kv, k->nb[2], 0), probes);
+    return exact_product(context, ggml_view_2d(context, k, n * s.d_k, s.n_kv, k->nb[2], 0), probes);
 }
 
 ggml_tensor * Layer::candidates_mask(Inputs::Extent extent) const {

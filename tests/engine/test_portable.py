@@ -13,8 +13,9 @@ from test_staleness import ACTIONS, follow
 
 import sfi_gguf
 from sfi_gguf import InputError, SfiConfig
-from sfi_gguf.engine import native
+from sfi_gguf.engine import backend, native
 
+ON_LAVAPIPE = ON_VULKAN and "llvmpipe" in backend.gpus()[0].name
 Q8_0 = {"type_k": sfi_gguf.GGML_TYPE_Q8_0, "type_v": sfi_gguf.GGML_TYPE_Q8_0}
 KV_TYPES = pytest.mark.parametrize("kv", [{}, Q8_0], ids=["f16", "q8_0"])
 FROZEN = replace(SMALL, pool=0, queries=1)  # the reference knows which queries such a selection heard
@@ -166,12 +167,13 @@ def test_a_model_split_between_gpu_and_cpu_takes_fast_steps_in_every_layer(porta
     assert llm.sfi_stats.rows_read < 201 + 2 * 100
 
 
-@pytest.mark.skipif(not ON_VULKAN, reason="needs a GPU")
-def test_a_cache_that_the_device_cannot_bind_runs_as_stock_and_says_why(tiny):
-    """lavapipe takes no tensor of over 128 MiB."""
-    llm = load(tiny(n_head=32, n_head_kv=8, mixers=("attention",)), n_ctx=140_000, n_gpu_layers=-1, n_batch=8)
-    assert "too long" in llm.sfi_stats.reason
-    assert np.isfinite(run(llm, [300], 1)).all()
+@pytest.mark.skipif(not ON_LAVAPIPE, reason="needs a GPU that takes no tensor over 128 MiB")
+def test_tensors_too_large_for_the_device_give_a_reason_or_an_error_and_no_abort(tiny):
+    """Here that is the Selector's logits, and then the cache itself."""
+    path, options = tiny(n_head=32, n_head_kv=8, n_embd=64), {"n_gpu_layers": -1, "n_batch": 8, "flash_attn": True}
+    assert "too long" in load(path, sfi=SfiConfig(scout=0), n_ctx=70_000, **options).sfi_stats.reason
+    with pytest.raises(ValueError, match="Failed to create"):
+        load(path, n_ctx=140_000, **options)
 
 
 @KV_TYPES
@@ -184,7 +186,8 @@ def test_a_real_model_takes_steps_that_equal_the_reference(portable, granite, kv
     llm.load_state(reader.save_state())
     take_checked_steps(llm, tokens[-4:])
     assert llm.sfi_stats.fast_steps == 3
-    assert not ON_VULKAN or set(llm.on_host) == {"GET_ROWS"}
+    # As in stock, the embedding is on the host, and so is an output layer that is too large for the device.
+    assert not ON_VULKAN or max(llm.on_host.values()) <= 4
     assert logits(llm).argmax() == run(reader, tokens[-4:], 1)[-1].argmax()
 
 
