@@ -144,12 +144,12 @@ class Capacity:
         if all(size > SHORT for size, _ in contexts):
             contexts = [*contexts, self._short]
         fit = self._ram_for(contexts) <= self._room and self._vram_for(contexts, self.n_gpu_layers) <= self._vram
-        return fit or sum(size for size, _ in contexts) <= _FLOOR + SHORT
+        return fit or self._is_least(contexts)
 
     def fits_moving(self, contexts: Sequence[Shape], held: Shape) -> bool:
         """Whether they fit, and for a moment also a copy of `held` tokens that is on its way to one of them."""
         state = self._footprint(held.types, self.n_gpu_layers).of_state(held.size) if held.size else 0
-        is_small = sum(size for size, _ in [*contexts, held]) <= _FLOOR + SHORT
+        is_small = self._is_least(contexts) and sum(size for size, _ in [*contexts, held]) <= _FLOOR + SHORT
         return self.fits(contexts) and (self._ram_for(contexts) + state <= self._peak_room or is_small)
 
     def way_out(self, n_tokens: int) -> str:
@@ -192,6 +192,12 @@ class Capacity:
         if not too_many(every) or (self._can_fall_back(every) and not too_many(every, _FALLBACK)):
             return every
         return bisect.bisect_left(range(1, every), True, key=too_many)
+
+    def _is_least(self, contexts: Sequence[Shape]) -> bool:
+        """Allowed whatever the memory. Checkpoints may outweigh a short cache, so then there are two at most."""
+        samples = self._footprint(self.preferred, self.n_gpu_layers).samples.values()
+        is_few = len(contexts) <= 2 or not any(sample.checkpoint for sample in samples)
+        return is_few and sum(size for size, _ in contexts) <= _FLOOR + SHORT
 
     def _in_ram(self, n_bytes: Bytes) -> int:
         return n_bytes.host + n_bytes.gpu * self._shares_ram

@@ -8,7 +8,7 @@ import pytest
 import tiny_models
 
 from sfi_gguf import ModelError, SfiConfig
-from sfi_gguf.engine import backend
+from sfi_gguf.engine import backend, checkpoints
 from sfi_gguf.engine.checkpoints import MAX_COUNT
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
@@ -45,6 +45,15 @@ def test_a_long_window_grows_at_the_full_rate_until_it_is_full(tmp_path):
     with backend.logged(), closing(Weights(path)) as weights, closing(Context.open(weights, CONFIG, 8192, F16)) as real:
         found = real.footprint()
     assert measure(path).of_context(8192).host == pytest.approx(found.context[0] + MAX_COUNT * found.checkpoint, 0.02)
+
+
+def test_checkpoints_too_large_for_their_cap_are_counted_as_they_are_kept(tiny, monkeypatch):
+    monkeypatch.setattr(checkpoints, "MAX_BYTES", 0)
+    path, footprint = tiny("qwen35"), measure(tiny("qwen35"))
+    with backend.logged(), closing(Weights(path)) as weights, closing(Context.open(weights, CONFIG, 1024, F16)) as real:
+        list(real.read([300] * 900))
+        kept = sum(map(len, real.checkpoints.states.values()))
+    assert footprint.of_context(1024).host - footprint.of_state(1024) == pytest.approx(kept, 0.05)
 
 
 def test_q8_0_takes_less_where_the_model_can_have_it(tiny):

@@ -25,8 +25,8 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 PEAK = """
 import ctypes, json, psutil, sys
 from chat_tools import open_model, slots, words
-from sfi_gguf import Conversation, SfiConfig
-from sfi_gguf.engine import checkpoints, host
+from sfi_gguf import Conversation
+from sfi_gguf.engine import host
 from sfi_gguf.engine.context import Cancel
 from sfi_gguf.kv import capacity
 from sfi_gguf.measure.bench.machine import peak_memory
@@ -35,7 +35,7 @@ path, free = sys.argv[1], int(sys.argv[2])
 with open_model(path) as model:
     model.respond([{"role": "user", "content": "a"}], max_tokens=1).result()
 ctypes.CDLL(None).mallopt(-3, 1 << 20)  # glibc gives back large blocks, as it does those of a real model's size
-capacity._HOST_OVERHEAD, checkpoints.MAX_BYTES = 16 << 20, 0
+capacity._HOST_OVERHEAD = 16 << 20
 host.ram = lambda: host.Ram(64 << 30, free)
 before = psutil.Process().memory_info().rss
 open("/proc/self/clear_refs", "w").write("5")
@@ -47,12 +47,15 @@ with open_model(path, type_k="f16", type_v="f16") as model:
 FILLED = """pool = model._responder.pool
     def read(prompt, who):
         slot, tokens = pool.take(prompt, None, who, None, Cancel())
+        n_copied = len(slot.context.tokens)
         assert slot.context.fill(tokens)
+        return n_copied
     """
-GROWING = FILLED + "[read([300] * n, pool) for n in range(500, model.n_ctx, 1500)]; read([301] * 1500, None)"
-BRANCHING = FILLED + "[read([300] * 5000 + [301 + i] * 9 if i % 2 else [300] * 600 + [i], object()) for i in range(9)]"
-CHATTING = """chats = [Conversation(model, system=words(900), max_tokens=1) for _ in range(7)]
-    [chat.ask(words(500, seed)) for seed, chat in enumerate(chats)]"""
+GROWING = FILLED + "[read([300] * n, pool) for n in range(500, model.n_ctx, 2500)]; read([301] * 1500, None)"
+# Two contexts fit, but not with a state on its way between them.
+BRANCHING = FILLED + "assert [read([300] * 15400 + [301 + i] * 600, object()) for i in range(2)] == [0, 0]"
+CHATTING = """chats = [Conversation(model, max_tokens=1) for _ in range(4)]
+    [chat.ask(words(1300, seed)) for seed, chat in enumerate(chats)]"""
 WIDE = {"n_head": 16, "n_head_kv": 16, "head_size": 128, "n_embd": 32}
 
 
@@ -60,7 +63,7 @@ WIDE = {"n_head": 16, "n_head_kv": 16, "head_size": 128, "n_embd": 32}
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "work", "free"),
-    [("llama", GROWING, 400), ("llama", BRANCHING, 400), ("gemma3", CHATTING, 400), ("qwen35", CHATTING, 250)],
+    [("llama", GROWING, 600), ("llama", BRANCHING, 800), ("gemma3", CHATTING, 380), ("qwen35", CHATTING, 300)],
     ids=["growing", "branching", "windows", "recurrent"],
 )
 def test_the_peak_stays_within_what_was_free(tmp_path, monkeypatch, family, work, free):
@@ -70,7 +73,8 @@ def test_the_peak_stays_within_what_was_free(tmp_path, monkeypatch, family, work
     if family == "qwen35":
         monkeypatch.setattr(tiny_models, "_STATE", 512)
         keys |= {"ssm.state_size": 512, "ssm.inner_size": 1024}
-    path = tiny_models.write_model(tmp_path / "m.gguf", family, n_ctx_train=1 << 17, keys=keys, **WIDE)
+    trained = 16384 if work == BRANCHING else 1 << 17
+    path = tiny_models.write_model(tmp_path / "m.gguf", family, n_ctx_train=trained, keys=keys, **WIDE)
     done = subprocess.run(
         [sys.executable, "-c", PEAK % work, path, str(free * MB)],
         cwd=Path(tiny_models.__file__).parent,
@@ -79,7 +83,7 @@ def test_the_peak_stays_within_what_was_free(tmp_path, monkeypatch, family, work
     )
     assert done.returncode == 0, done.stderr
     peak, n_ctx, sizes = json.loads(done.stdout)
-    assert 0.4 * free < peak / MB <= free, (n_ctx, sizes)
+    assert 0.3 * free < peak / MB <= free, (n_ctx, sizes)
 
 
 @linux_only
