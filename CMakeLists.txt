@@ -26,6 +26,7 @@ add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-gnu-unique>)
 
 # Files of a unity build name their sources by relative paths, so that ccache serves every checkout (CMake 4).
 set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
+include(cmake/windows.cmake)
 include(cmake/cpu_variants.cmake)
 include(cmake/cuda.cmake)
 include(cmake/portable.cmake)

@@ -33,9 +33,12 @@ target_include_directories(sfi-chat SYSTEM PRIVATE ${common} ${LLAMA_DIR}/vendor
 # None of this is hot, and -O3 doubles the wait.
 target_compile_options(sfi-chat PRIVATE
     "$<IF:$<CXX_COMPILER_ID:MSVC>,/utf-8;/bigobj,-O1;-ffunction-sections;-fdata-sections>")
-target_link_options(sfi-chat PRIVATE
-    $<$<PLATFORM_ID:Linux>:LINKER:--gc-sections,--no-undefined>
-    $<$<PLATFORM_ID:Darwin>:LINKER:-dead_strip>)
+# Dropping unused code would hide from CI a symbol that Windows' linker misses.
+if(NOT SFI_WERROR)
+    target_link_options(sfi-chat PRIVATE
+        $<$<PLATFORM_ID:Linux>:LINKER:--gc-sections,--no-undefined>
+        $<$<PLATFORM_ID:Darwin>:LINKER:-dead_strip>)
+endif()
 find_package(Threads REQUIRED)
 target_link_libraries(sfi-chat PRIVATE llama Threads::Threads)
 

@@ -4,6 +4,7 @@
 
 It needs x86-64 Debian or Ubuntu, and these packages:
 ccache qemu-user xvfb xdotool g++-mingw-w64-x86-64-posix wine wine64
+The check `windows` also needs micromamba.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from functools import cached_property
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CHECKS = ("wheel", "sdist", "git", "readme", "pythons", "qemu", "frozen", "wine")
+CHECKS = ("wheel", "sdist", "git", "readme", "pythons", "qemu", "frozen", "wine", "windows")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # qemu's name for a CPU, and the variant and kernel that it must get. NumPy 2.4 needs Nehalem at least.
 CPUS = {"Haswell": "haswell avx2", "Nehalem": "x64 plain", "Haswell,-xsave": "x64 plain"}
@@ -40,6 +41,18 @@ def run(*command: str | Path, cwd: Path | None = None, **variables: str) -> str:
 def expect(pattern: str, text: str) -> str:
     found = re.search(pattern, text, re.MULTILINE)
     return found[0] if found else sys.exit(f"{text}\nFailed: expected {pattern!r}")
+
+
+def ask_about_notes(program: Sequence[str | Path], model: str | Path, work: Path) -> str:
+    """The main job: a question about a file that is long enough for fast steps."""
+    notes = [f"On day {day}, the shop sold {day * 37 % 101} loaves." for day in range(140)]
+    notes.insert(70, "The key to the shop is hidden under the purple flowerpot.")
+    (work / "notes.txt").write_text("\n".join(notes), encoding="utf-8")
+    question = ("-f", "notes.txt", "-p", "Where is the key to the shop hidden?")
+    options = ("--temp", "0", "-n", "24", "-t", "1", "--no-cache")
+    said = run(*program, "chat", model, *question, *options, cwd=work)
+    expect("purple flowerpot", said)
+    return expect(r"context .* SFI \d\d?% of KV", said)
 
 
 class Release:
@@ -96,10 +109,18 @@ class Release:
             "native/test_kernel.py", "-k", "wine", SFI_GGUF_TEST_WINE="1", WINEPREFIX=str(self.work / "wine")
         )
 
+    def windows(self) -> str:
+        self._add(self.tools, "ninja", "whatthepatch")
+        locate = f"from sfi_gguf.models import resolve; print(resolve({MODEL!r}))"
+        model = run(self._installed / "python", "-c", locate, cwd=self.work).splitlines()[0]
+        said = run(self.tools / "python", self.clone / "scripts/check_windows.py", self.work / "windows", model)
+        return ", ".join(said.splitlines())
+
     @cached_property
     def _wheel(self) -> Path:
         run(self.tools / "pip", "wheel", "--no-deps", "--wheel-dir", self.work / "plain", self.clone)
-        run("auditwheel", "repair", "--wheel-dir", self.work / "repaired", *self.work.glob("plain/*.whl"))
+        repair = ("auditwheel", "repair", "--exclude", "libvulkan.so.1")  # the driver's own loader is used
+        run(*repair, "--wheel-dir", self.work / "repaired", *self.work.glob("plain/*.whl"))
         return Path(shutil.copy(next(self.work.glob("repaired/*.whl")), self.out))
 
     @cached_property
@@ -116,15 +137,7 @@ class Release:
         run(self.tools / "pip", "--python", installed / "python", "install", "--no-compile", *requirements)
 
     def _chat(self, installed: Path) -> str:
-        """The main job: a question about a file that is long enough for fast steps."""
-        notes = [f"On day {day}, the shop sold {day * 37 % 101} loaves." for day in range(140)]
-        notes.insert(70, "The key to the shop is hidden under the purple flowerpot.")
-        (self.work / "notes.txt").write_text("\n".join(notes), encoding="utf-8")
-        question = ("-f", "notes.txt", "-p", "Where is the key to the shop hidden?")
-        options = ("--temp", "0", "-n", "24", "-t", "1", "--no-cache")
-        said = run(installed / "sfi-gguf", "chat", MODEL, *question, *options, cwd=self.work)
-        expect("purple flowerpot", said)
-        return expect(r"context .* SFI \d\d?% of KV", said)
+        return ask_about_notes([installed / "sfi-gguf"], MODEL, self.work)
 
     def _smoke(self, installed: Path, *emulator: str) -> str:
         said = run(*emulator, installed / "python", self.clone / "tests/support/smoke.py", cwd=self.work)

@@ -45,12 +45,23 @@ ALIASES = (
     "llama_types",
 )
 NOT_BUILT = ("llava_cpp.py", "mtmd_cpp.py")
+# To read its metadata, pip unpacks all of an sdist under a long temporary name. The deepest paths in this one then pass
+# Windows' limit of 260 characters, so pip is shown only the top two levels.
+PIP = """
+import runpy, tarfile
+members = tarfile.TarFile.getmembers
+tarfile.TarFile.getmembers = lambda self: [member for member in members(self) if member.name.count("/") <= 2]
+runpy.run_module("pip", run_name="__main__", alter_sys=True)
+"""
 
 Tree = dict[str, bytes]
 
 
 def fetch(out: Path) -> Path:
-    """Return the sdist, from the variable, an earlier download or the user's package index."""
+    """Return the sdist, from the variable, an earlier download or the user's package index.
+
+    The variable may name a folder that holds it unpacked and unpatched, which has no hash to check.
+    """
     pin = re.fullmatch(r"llama-cpp-python==(\S+) --hash=sha256:(\w+)\s*", PIN.read_text(encoding="utf-8"))
     if pin is None:
         sys.exit(f"{PIN} must hold one line: llama-cpp-python==VERSION --hash=sha256:HASH")
@@ -60,7 +71,7 @@ def fetch(out: Path) -> Path:
         return path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == pin[2]
 
     if local := os.environ.get(SDIST_VARIABLE):
-        if not is_pinned(Path(local)):
+        if not (Path(local, "vendor/llama.cpp").is_dir() or is_pinned(Path(local))):
             sys.exit(f"{SDIST_VARIABLE}={local} is not {name} (sha256 {pin[2]}). Point it at that file, or unset it.")
         return Path(local)
 
@@ -68,13 +79,16 @@ def fetch(out: Path) -> Path:
     if not is_pinned(sdist):
         sdist.unlink(missing_ok=True)
         flags = ["--no-deps", "--no-binary", "llama-cpp-python", "--no-build-isolation", "--require-hashes"]
-        command = [sys.executable, "-m", "pip", "download", "--quiet", *flags, "-r", str(PIN), "-d", str(out)]
+        command = [sys.executable, "-c", PIP, "download", "--quiet", *flags, "-r", str(PIN), "-d", str(out)]
         if subprocess.run(command, check=False).returncode != 0 or not is_pinned(sdist):
             sys.exit(f"Could not download {name}. To build offline, set {SDIST_VARIABLE} to a copy of it.")
     return sdist
 
 
 def unpack(sdist: Path) -> Tree:
+    if sdist.is_dir():
+        files = {path.relative_to(sdist).as_posix(): path for path in sdist.rglob("*") if path.is_file()}
+        return {name: path.read_bytes() for name, path in files.items() if WANTED.fullmatch(name)}
     tree = {}
     with tarfile.open(sdist) as archive:
         for member in archive:

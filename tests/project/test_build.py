@@ -1,5 +1,6 @@
 """Fetching and patching upstream, and living beside a stock llama_cpp."""
 
+import hashlib
 import importlib.util
 import os
 import re
@@ -47,6 +48,42 @@ def test_a_local_sdist_must_have_the_pinned_hash(prepare, tmp_path, monkeypatch,
     monkeypatch.setenv("SFI_GGUF_UPSTREAM_SDIST", str(tmp_path / "copy.tar.gz"))
     with pytest.raises(SystemExit, match=r"is not llama_cpp_python-.*sha256"):
         prepare.fetch(tmp_path)
+
+
+def test_the_sdist_may_be_unpacked_already(prepare, tmp_path, monkeypatch):
+    wanted = {"LICENSE.md": b"1", "vendor/llama.cpp/src/a.cpp": b"2"}
+    prepare.sync(wanted | {"vendor/llama.cpp/ui/a": b"3"}, tmp_path)
+    monkeypatch.setenv("SFI_GGUF_UPSTREAM_SDIST", str(tmp_path))
+    assert prepare.unpack(prepare.fetch(tmp_path / "out")) == wanted
+
+
+BACKEND = """
+import pathlib
+def prepare_metadata_for_build_wheel(folder, config_settings=None):
+    assert pathlib.Path("llama_cpp/__init__.py").exists() and not pathlib.Path("vendor/llama.cpp/ui").exists()
+    (info := pathlib.Path(folder, "llama_cpp_python-1.dist-info")).mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\\nName: llama-cpp-python\\nVersion: 1\\n")
+    return info.name
+"""
+
+
+def test_the_download_does_not_unpack_upstreams_deep_paths(prepare, tmp_path, monkeypatch):
+    project = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    files = {"pyproject.toml": project, "backend.py": BACKEND, "llama_cpp/__init__.py": "", "vendor/llama.cpp/ui/a": ""}
+    prepare.sync({name: text.encode() for name, text in files.items()}, tmp_path / "llama_cpp_python-1")
+    sdist = shutil.make_archive(str(tmp_path / "index/llama_cpp_python-1"), "gztar", tmp_path, "llama_cpp_python-1")
+    data = Path(sdist).read_bytes()
+    (tmp_path / "pin").write_text(f"llama-cpp-python==1 --hash=sha256:{hashlib.sha256(data).hexdigest()}\n")
+    monkeypatch.setattr(prepare, "PIN", tmp_path / "pin")
+    monkeypatch.delenv(prepare.SDIST_VARIABLE, raising=False)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "index"))
+    assert prepare.fetch(tmp_path / "out").read_bytes() == data
+
+
+def test_the_longest_path_that_is_unpacked_fits_windows_limit(upstream):
+    pips = rf"C:\Users\{'n' * 64}\AppData\Local\Temp\pip-req-build-12345678\build\native\upstream\source"
+    assert 80 < max(len(str(path.relative_to(upstream))) for path in upstream.rglob("*")) < 259 - len(pips)
 
 
 def test_only_changed_files_are_written(prepare, tmp_path):
