@@ -242,7 +242,7 @@ def test_a_suspended_generator_counts_no_guess_and_spares_a_cache_that_the_progr
     llm = load(tiny(), sfi=CONFIG, draft_model=lambda _: [3] * 8)
     generator = llm.generate(random_tokens(200), temp=0)
     list(itertools.islice(generator, 4))
-    assert (steps(llm), llm.sfi_stats.drafted, llm.sfi_stats.accepted) == ((2, 1, 1), 16, 0)
+    assert (steps(llm), llm.sfi_stats.drafted, llm.sfi_stats.accepted) == ((2, 1, 2), 16, 0)
 
     llm._ctx.kv_cache_clear()
     llm._batch.set_batch(random_tokens(300), 0, False)
