@@ -52,7 +52,7 @@ def test_short_requests_pass_a_long_reading_which_loses_nothing(model):
 def test_a_guest_leaves_alone_the_context_whose_start_it_shares(model):
     text = A + "x" * 100_000
     long, short = queued(model, lambda: model.complete(text), lambda: model.complete(text[:120] + "y", **GREEDY))
-    assert (short.result().text, long.done) == (A * 3, False)
+    assert (short.result().text, short.result().cached_tokens, long.done) == (A * 3, 0, False)
     long.cancel()
     long.result()
     assert b"y" not in model._responder.weights.text(slots(model)[0].context.tokens)

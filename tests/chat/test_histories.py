@@ -54,7 +54,7 @@ def test_every_template_shows_every_text(upstream, tmp_path, caplog):
         for shape in SENT:
             messages = history(shape)
             assert lost(messages, chat.shown(messages, tools=[WEATHER] if "R" in shape else None)) == [], path.stem
-        for _ in range(12):
+        for _ in range(6):
             messages = history(rng.choices("SUUAACDTRR", k=rng.randint(1, 7)), rng.choice([str, lambda _: None]))
             try:
                 assert lost(messages, chat.shown(messages, tools=rng.choice([[], [WEATHER]]))) == [], path.stem
@@ -65,7 +65,7 @@ def test_every_template_shows_every_text(upstream, tmp_path, caplog):
         assert lost(ODD, chat.shown(tools=[ODD])) == [], path.stem
         assert "cannot show" not in caplog.text or "command-r-plus" in path.stem, path.stem
         chat.close()
-    assert n_refused < 20
+    assert n_refused < 10
 
 
 @pytest.mark.parametrize("name", [NEMO, LLAMA, "openai-gpt-oss-120b"])
@@ -84,6 +84,13 @@ def test_calls_keep_the_models_own_form_and_their_results(scripted, caplog, name
 def test_a_repair_leaves_the_start_cached(scripted, name):
     before, after = (scripted(name).shown(history(shape)) for shape in ("SSU", "SSUASU"))
     assert after.startswith(before[: before.index("W2x")])
+
+
+@pytest.mark.parametrize("name", [NEMO, LLAMA, "openai-gpt-oss-120b", "google-gemma-2-2b-it"])
+def test_one_odd_round_in_a_long_loop_is_noticed(scripted, name):
+    for odd in ("TR", "DRR", "CRS"):
+        messages = history("SU" + "CR" * 9 + odd + "CR" * 9)
+        assert lost(messages, scripted(name).shown(messages, tools=[WEATHER])) == []
 
 
 def test_a_text_that_cannot_be_shown_is_named(scripted):

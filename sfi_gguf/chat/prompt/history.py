@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -47,16 +48,32 @@ def outline(messages: list[Message]) -> list[Message]:
             arguments = {"text": f"text{index}here"}
             yield "tool_calls", [call | {"function": call["function"] | {"arguments": arguments}} for call in calls]
 
-    return [message | dict(tagged(index, message)) for index, message in enumerate(messages)]
+    repeated = set(_repeated_rounds(messages))  # some templates take time in the square of a history's length
+    return [message | dict(tagged(index, message)) for index, message in enumerate(messages) if index not in repeated]
+
+
+def _repeated_rounds(messages: list[Message]) -> Iterator[int]:
+    """The indices of calls, with their results, that lie between others and have the shape of earlier ones that do."""
+
+    def shape(message: Message) -> object:
+        ids = [call["id"] for call in message.get("tool_calls", ())] or [message.get("tool_call_id", "")]
+        return message["role"], bool(message["content"].strip()), *message, *(id == _short(id) for id in ids)
+
+    seen = set()
+    for start, message in enumerate(messages[1:], 1):
+        end = start + 1 + len(message.get("tool_calls", ()))
+        around = (messages[start - 1], *messages[start + 1 : end])
+        is_inner = start + 1 < end < len(messages) and "tool_calls" in messages[end]
+        if is_inner and all(other["role"] == "tool" for other in around):
+            if (shapes := tuple(map(shape, messages[start:end]))) in seen:
+                yield from range(start, end)
+            seen.add(shapes)
 
 
 def missing(outlined: list[Message], prompt: str) -> int | None:
     """The index of the first message that has lost a text or a call."""
-    counts = dict.fromkeys(range(len(outlined)), 0)
-    for index in _TAG.findall(prompt):
-        counts[int(index)] = counts.get(int(index), 0) + 1
-    wanted = (bool(message["content"].strip()) + len(message.get("tool_calls", ())) for message in outlined)
-    return next((index for index, count in enumerate(wanted) if counts[index] < count), None)
+    lost = Counter(_TAG.findall(str(outlined))) - Counter(_TAG.findall(prompt))
+    return min(map(int, lost), default=None)
 
 
 def fewest(repairs: Sequence[Repair], works: Callable[[list[Repair]], bool]) -> list[Repair] | None:
