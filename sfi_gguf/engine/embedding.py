@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.engine import backend
+from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import ContextError, ModelError
 
@@ -23,7 +24,7 @@ class Embedder:
     def __init__(self, path: Path, n_threads: int) -> None:
         self.path = path
         self._lock = threading.Lock()
-        self._ctx = 0
+        self._context: Context | None = None
         self._weights = Weights(path)
         self.n_ctx: int = min(llama_cpp.llama_model_n_ctx_train(self._weights.model), LONGEST)
         self.width: int = llama_cpp.llama_model_n_embd_out(self._weights.model)
@@ -35,24 +36,22 @@ class Embedder:
 
     def embed(self, text: str, *, truncate: bool = False) -> tuple[npt.NDArray[np.float32], int]:
         """The vector, which is not normalized, and the number of tokens."""
-        with self._lock, backend.logged() as errors:
-            if not self._ctx:
+        with self._lock, backend.logged():
+            if not (context := self._context):
                 raise ModelError("the embedding model is closed")
             tokens = self._tokens(text, truncate)
             if not tokens:
                 return np.zeros(self.width, np.float32), 0
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._ctx), False)
-            ids = (llama_cpp.llama_token * len(tokens))(*tokens)
-            failed = llama_cpp.llama_decode(self._ctx, llama_cpp.llama_batch_get_one(ids, len(tokens)))
-            if failed or not (vector := llama_cpp.llama_get_embeddings_seq(self._ctx, 0)):
-                raise ModelError(f"llama.cpp failed to embed a text ({backend.cause(errors)}); try another model")
+            context.clear()
+            context.decode(tokens, all_logits=True)  # pooling needs every token's output
+            vector = llama_cpp.llama_get_embeddings_seq(context.ctx, 0)
             return np.ctypeslib.as_array(vector, (self.width,)).copy(), len(tokens)
 
     def close(self) -> None:
-        with self._lock, backend.logged():
-            ctx, self._ctx = self._ctx, 0
-            if ctx:
-                llama_cpp.llama_free(ctx)
+        with self._lock:
+            context, self._context = self._context, None
+            if context:
+                context.close()
             self._weights.close()
 
     def _open(self, n_threads: int) -> None:
@@ -60,11 +59,8 @@ class Embedder:
         params.n_ctx = params.n_batch = params.n_ubatch = self.n_ctx
         params.n_threads = params.n_threads_batch = n_threads
         params.embeddings = True
-        with backend.logged() as errors:
-            self._ctx = llama_cpp.llama_init_from_model(self._weights.model, params)
-        if not self._ctx:
-            raise ModelError(f"llama.cpp cannot run {self.path} ({backend.cause(errors)}); try another model")
-        pooling = llama_cpp.llama_pooling_type(self._ctx)
+        self._context = Context(self._weights.model, params, None, self._weights.piece)
+        pooling = llama_cpp.llama_pooling_type(self._context.ctx)
         if pooling in (llama_cpp.LLAMA_POOLING_TYPE_NONE, llama_cpp.LLAMA_POOLING_TYPE_RANK):
             raise ModelError(f"{self.path} is not an embedding model; give one, such as nomic-embed-text")
 
