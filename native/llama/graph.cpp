@@ -161,6 +161,11 @@ ggml_tensor * build_portable(const llm_graph_context & graph, const Shape & s, c
                                               sources[kSrcV],
                                               sources[kSrcSinkLogits]}
                                   .build();
+        // An output that nothing reads is never freed, and on Metal flash attention's holds scratch as large as K and
+        // V.
+        if (out && is_rehearsal(graph.ubatch)) {
+            ggml_build_forward_expand(graph.gf, ggml_cont(graph.ctx0, out));
+        }
         pin(graph, first, backend);
         return out;
     };

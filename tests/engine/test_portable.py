@@ -184,6 +184,7 @@ def test_a_real_model_takes_steps_that_equal_the_reference(portable, granite, kv
     reader.eval(tokens[:-4])
     llm = portable(granite, sfi=config, n_ctx=1024, **kv)
     llm.load_state(reader.save_state())
+    llm.slack = 0.4  # its logits are larger
     take_checked_steps(llm, tokens[-4:])
     assert llm.sfi_stats.fast_steps == 3
     # As in stock, the embedding is on the host, and so is an output layer that is too large for the device.

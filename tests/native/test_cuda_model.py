@@ -11,6 +11,9 @@ from engine_tools import SCOUTING, SMALL, Watched, load, logits, open_probe, ran
 
 import sfi_gguf
 from sfi_gguf.engine import backend, native, unused_gpu
+from sfi_gguf.engine.config import ContextConfig, KvTypes
+from sfi_gguf.engine.context import Context
+from sfi_gguf.engine.weights import Weights
 
 pytestmark = pytest.mark.slow
 
@@ -214,6 +217,23 @@ def test_a_gpu_without_the_op_gets_the_portable_form_and_copies_only_its_inputs(
         assert step(llm, 300) == kind
         assert gpu.bytes_moved < (50_000 if kind == "slow" else 12_000)  # one layer's K is 512,000
     assert (llm.sfi_stats.kernel, gpu.n_allocations) == ("portable", 0)
+
+
+@needs_emulator
+@pytest.mark.parametrize("fault", [Fault.NONE, Fault.NO_OP], ids=["cuda", "portable"])
+@pytest.mark.parametrize("sfi", [sfi_gguf.SfiConfig(), sfi_gguf.SfiConfig(scout=0)], ids=["scouting", "frozen"])
+def test_a_load_that_allocates_nothing_knows_the_gpu_memory_of_the_steps_too(gpu, tiny, fault, sfi):
+    gpu.fault, path, found = fault, tiny(mixers=("attention",) * 8), []
+    config = ContextConfig(sfi=sfi, n_threads=1, on_gpu=True, n_batch=4)
+    for no_alloc in (True, False):
+        with (
+            closing(Weights(path, n_gpu_layers=-1, no_alloc=no_alloc)) as weights,
+            closing(Context.open(weights, config, 32768, KvTypes())) as context,
+        ):
+            found.append(context.footprint().context[1])
+            cache = 32768 * context.status.row_bytes
+    assert found[0] == pytest.approx(found[1], rel=0.005)
+    assert cache < found[1] < 1.5 * cache
 
 
 @needs_emulator

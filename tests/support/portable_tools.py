@@ -80,6 +80,7 @@ class WatchedPortable(Traced):
     """Holds each step to the reference on the live cache. `on_host` counts the ops that ran there."""
 
     selected = Watched.selected
+    slack = 0.1  # nats by which the rounding of codes may misplace a span
 
     def __init__(self, *arguments, **options):
         self.calls, self.on_host, self._slow_queries, self._heads_seen = [], Counter(), {}, Counter()
@@ -162,7 +163,9 @@ class WatchedPortable(Traced):
         echo = [row // SPAN - first for row in step.echo[: step.n_echo] if first <= row // SPAN < end]
         grades = reference.span_grades(call.q, call.k[first * SPAN : end * SPAN], echo, scale=call.options["scale"])
         n = min(-(-(s.n_selected + 2 * s.n_scout) // SPAN), end - first)
-        reference.assert_best(np.array([np.flatnonzero(found) for found in spans.all(2)]), np.log(grades), n, 0.1)
+        reference.assert_best(
+            np.array([np.flatnonzero(found) for found in spans.all(2)]), np.log(grades), n, self.slack
+        )
 
 
 class Counted(Traced):

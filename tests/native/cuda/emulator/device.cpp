@@ -187,8 +187,12 @@ void describe_device() {
 
     buffer_type.iface.get_name      = [](ggml_backend_buffer_type_t) { return "Emulated"; };
     buffer_type.iface.get_alignment = [](ggml_backend_buffer_type_t) { return size_t(128); };
-    buffer_type.iface.alloc_buffer  = allocate;
-    buffer_type.device              = &device;
+    // As on Metal, where its scratch follows the output.
+    buffer_type.iface.get_alloc_size = [](ggml_backend_buffer_type_t, const ggml_tensor * t) {
+        return ggml_nbytes(t) + (t->op == GGML_OP_FLASH_ATTN_EXT ? ggml_nbytes(t->src[1]) + ggml_nbytes(t->src[2]) : 0);
+    };
+    buffer_type.iface.alloc_buffer = allocate;
+    buffer_type.device             = &device;
 }
 
 } // namespace
