@@ -79,6 +79,13 @@ def test_an_encoding_can_be_given(tmp_path, caplog):
             read_files(tmp_path / "a", encoding=wrong)
 
 
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_utf8_with_a_broken_byte_is_never_garbled_in_silence(tmp_path, caplog, mark):
+    text = read(tmp_path, mark + "Größe ".encode() + b"\xff" + " der Straße".encode())
+    assert text == "Größe \ufffd der Straße" or "utf-8 for UTF-8 with a broken byte" in caplog.text
+    assert read_files(tmp_path / "a.txt", encoding="utf-8")[0].text == "Größe \ufffd der Straße"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_coloured_log_is_plain_text(tmp_path, encoding):
     line = "\x1b]0;make\x07\x1b[1;31merror\x1b(B\x1b[m\x1b[K: \x1b]8;;file:///a\x1b\\a.c\x1b]8;;\x1b\\\x1b[?25h\n"

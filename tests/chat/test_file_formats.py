@@ -102,6 +102,30 @@ def test_a_table_that_lays_out_a_page_is_no_grid_and_a_long_list_keeps_its_numbe
     assert read(b"<ol>" + b"<li>x" * 300, "a.html").endswith("300. x")
 
 
+@pytest.mark.parametrize(
+    ("html", "text"),
+    [
+        ("<!doctype html><meta charset=utf-8><title>T</title><article><p>One</article><p>Two", "One\n\nTwo"),
+        ("<header>One</header><main>Two</main><details><summary>3</summary>4</details>", "One\n\nTwo\n\n3\n\n4"),
+        ("<p><button>Yes</button><button>No</button>", "Yes No"),
+        ('<p>One<div hidden="until-found">Two</div><div hidden>Three</div>', "One\n\nTwo"),
+        (
+            "<table><tr><th>A<th>B<th>C<tr><td rowspan=2>1<td>2<td>3<tr><td>4<td>5<tr><td>6<td>7<td>8</table>",
+            "| A | B | C |\n| --- | --- | --- |\n| 1 | 2 | 3 |\n|  | 4 | 5 |\n| 6 | 7 | 8 |",
+        ),
+    ],
+    ids=["no head", "blocks", "buttons", "folded", "merged"],
+)
+def test_a_page_loses_no_words_joins_none_and_keeps_its_columns(html, text):
+    assert from_bytes("a.html", html.encode()).text == text
+
+
+def test_a_notebooks_markdown_output_is_its_text():
+    data = {"text/markdown": ["**42**"], "text/plain": ["<IPython.core.display.Markdown object>"]}
+    cell = {"cell_type": "code", "outputs": [{"output_type": "display_data", "data": data}]}
+    assert from_bytes("a.ipynb", json.dumps({"cells": [cell]}).encode()).text == "Output:\n**42**"
+
+
 def test_tags_that_are_not_closed_lose_no_text():
     assert len(words(read(b"<p>word" * 3000, "a.htm"))) == 3000
     with pytest.raises(InputError, match="nested too deeply"):

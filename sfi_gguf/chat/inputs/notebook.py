@@ -18,7 +18,8 @@ def extract(text: str) -> Iterator[str]:
 def _printed(output: dict[str, Any]) -> str:
     if output["output_type"] == "error":
         return f"{output['ename']}: {output['evalue']}"
-    return _joined(output.get("text") or output.get("data", {}).get("text/plain", ""))
+    forms = output.get("data", {})  # the plain form of Markdown is only the name of its class
+    return _joined(output.get("text") or forms.get("text/markdown") or forms.get("text/plain", ""))
 
 
 def _joined(lines: str | list[str]) -> str:

@@ -68,7 +68,8 @@ def extract(data: bytes, name: str, encoding: str | None = None, *, may_be_binar
 def tell_guesses(encodings: dict[str, str | None]) -> None:
     if guesses := [f"{name} as {encoding}" for name, encoding in encodings.items() if encoding]:
         more = f" and {len(guesses) - 3:,} more" * (len(guesses) > 3)
-        _log.warning("read %s%s; if that is wrong, give --encoding (encoding=)", ", ".join(guesses[:3]), more)
+        way_out = "if that is wrong, give --encoding (encoding=), which is utf-8 for UTF-8 with a broken byte"
+        _log.warning("read %s%s; %s", ", ".join(guesses[:3]), more, way_out)
 
 
 def label(name: str) -> str:

@@ -17,9 +17,15 @@ if TYPE_CHECKING:
     from bs4 import Tag
 
 _START = re.compile(r"\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype\s+html|html[\s>])", re.IGNORECASE)
-_UNSEEN = ["head", "script", "style", "template", "noscript", "svg", "iframe"]
+# Not the head: where its tags are left out, as HTML allows, lxml takes <main> or <article> for a part of it.
+_UNSEEN = ["title", "script", "style", "template", "noscript", "svg", "iframe"]
+# markdownify would join the words of these to their neighbours'.
+_BLOCKS = {"header", "footer", "main", "nav", "aside", "address", "figure", "center", "details", "summary", "dialog"}
+_BLOCKS |= {"form", "fieldset", "legend"}
+_CONTROLS = {"button", "label", "option"}
 _HIDDEN = re.compile(r"display\s*:\s*none", re.IGNORECASE)
 _LONG_LIST = 200  # items
+_MAX_FILLED = 10  # cells that a table may gain for each that it has
 _ONLY_TEXT = ["a", "img", "video", "b", "strong", "i", "em"]  # addresses and emphasis cost tokens, and tell little
 
 
@@ -50,12 +56,19 @@ def markdown(html: str | bytes) -> str:
 
 
 def _simplify(tag: Tag) -> None:
-    if tag.name in _UNSEEN or tag.has_attr("hidden") or _HIDDEN.search(str(tag.get("style", ""))):
+    is_hidden = tag.get("hidden") not in (None, "until-found")  # which is a section that is folded up
+    if tag.name in _UNSEEN or is_hidden or _HIDDEN.search(str(tag.get("style", ""))):
         tag.clear()
+    elif tag.name in _BLOCKS:
+        tag.name = "div"
+    elif tag.name in _CONTROLS:
+        tag.append(" ")
     elif tag.name == "a" and "#" in str(tag.get("href", "")) and (number := tag.get_text()).isdigit():
         tag.string = f"[{number}]"  # a footnote's, which must not join the number before it
     elif tag.name == "table" and tag.find(["table", "h1", "h2", "pre"]):  # it lays out the page, and is no grid
         _dissolve(tag)
+    elif tag.name == "table":
+        _fill_merged(tag)
     # markdownify takes quadratic time over these two.
     elif tag.name == "thead":
         tag.name = "tbody"
@@ -69,6 +82,28 @@ def _dissolve(part: Tag) -> None:
     is_cell, part.name = part.name in ("td", "th"), "div"
     for child in () if is_cell else part.find_all(["thead", "tbody", "tfoot", "tr", "td", "th"], recursive=False):
         _dissolve(child)
+
+
+def _fill_merged(table: Tag) -> None:
+    """Puts empty cells under one that spans rows, so that the others stay in their columns."""
+    from bs4 import Tag
+
+    rows = [row.find_all(["td", "th"], recursive=False) for row in table.find_all("tr")]
+    n_left = _MAX_FILLED * sum(map(len, rows))
+    above: dict[int, tuple[int, int]] = {}  # by a cell's column: the row after its last, and its width
+    for index, cells in enumerate(rows):
+        column = 0
+        for cell in cells:
+            while column in above and index < above[column][0] and n_left:
+                cell.insert_before(Tag(name="td", attrs={"colspan": str(width := above[column][1])}))
+                column, n_left = column + width, n_left - 1
+            above[column] = index + _span(cell, "rowspan"), _span(cell, "colspan")
+            column += above[column][1]
+
+
+def _span(cell: Tag, name: str) -> int:
+    given = str(cell.get(name, ""))
+    return max(int(given), 1) if given.isdecimal() and len(given) < 6 else 1
 
 
 def epub(archive: ZipFile, name: str) -> Iterator[str]:
