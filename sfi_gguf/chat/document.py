@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -29,7 +29,14 @@ class Document:
 File: TypeAlias = str | os.PathLike[str] | Document
 
 
-def read_files(files: File | Iterable[File], *, encoding: str | None = None) -> list[Document]:
+@dataclass(frozen=True)
+class Matches:
+    """Paths that a shell may have made of a pattern. As with a pattern, those that have no text are skipped."""
+
+    names: Sequence[str]
+
+
+def read_files(files: File | Iterable[File | Matches], *, encoding: str | None = None) -> list[Document]:
     """The text of files, folders and patterns such as `docs/**/*.md`, each file once.
 
     A file that is named has to have text. Of a folder's or a pattern's, those without are skipped, with one warning.
@@ -55,9 +62,13 @@ def from_bytes(name: str, data: bytes) -> Document:
 
 
 def checked_documents(documents: Iterable[Document]) -> list[Document]:
+    if not isinstance(documents, Iterable):
+        raise InputError(f"documents must be a list, not {documents!r:.60}")
     for each in (listed := list(documents)):
         if not (isinstance(each, Document) and isinstance(each.name, str) and isinstance(each.text, str)):
             raise InputError(f"{each!r:.60} is not a Document of two strings; `read_files` makes one from a path")
+        if not isinstance(each.first_line, int):
+            raise InputError(f"first_line must be an integer, not {each.first_line!r:.60}")
     return listed
 
 
@@ -73,6 +84,9 @@ class _Reader:
         if isinstance(file, Document):
             self.documents += checked_documents([file])
             return
+        if isinstance(file, Matches):
+            self._add_matches(file.names)
+            return
         if not isinstance(file, str | os.PathLike):
             raise InputError(f"a file must be a path or a Document, not {file!r:.60}")
         if "\0" in (name := os.fspath(file)):
@@ -84,6 +98,18 @@ class _Reader:
         else:
             self._read_all(read.label(name), found, skipped)
         self._check_size()
+
+    def _add_matches(self, names: Sequence[str]) -> None:
+        skipped = {}
+        for name in names:
+            try:
+                self.add(name)
+            except NoText as error:
+                skipped[name] = error
+        if skipped.keys() == set(names):
+            raise skipped[names[0]]
+        if listed := [f"{read.label(name)} ({error.kind})" for name, error in skipped.items()]:
+            _log.warning("skipped %s%s", ", ".join(listed[:3]), f" and {len(listed) - 3:,} more" * (len(listed) > 3))
 
     def _read_all(self, name: str, files: list[str], skipped: Counter[str]) -> None:
         n_read, failures = 0, []
@@ -100,7 +126,8 @@ class _Reader:
         kinds = ", ".join(f"{n:,} {kind}" for kind, n in sorted(skipped.items()) if n)
         causes = f" ({'. '.join(failures[:3])})" if failures else ""
         if not n_read:
-            raise InputError(f"there is no text in {name}: " + (f"{kinds}{causes}" if kinds else "it has no files"))
+            message = f"there is no text in {name}: " + (f"{kinds}{causes}" if kinds else "it has no files")
+            raise InputError(message) if failures else NoText(message, "no text")
         if kinds:
             _log.warning("%s: took %s file%s, and skipped %s%s", name, f"{n_read:,}", "s" * (n_read > 1), kinds, causes)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import datetime
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class Saved(NamedTuple):
 
 
 def kv_path(path: str | os.PathLike[str]) -> Path:
-    return Path(f"{_expanded(path)}.kv").absolute()
+    return Path(f"{expanded(path)}.kv").absolute()
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
@@ -50,14 +51,14 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     try:
         # A lone surrogate, as from an undecodable file name, becomes its own JSON escape.
-        write_atomic(_expanded(path), text.encode(errors="backslashreplace"))
+        write_atomic(expanded(path), text.encode(errors="backslashreplace"))
     except OSError as error:
         raise StateError(f"cannot save {path!s:.200}: {error.strerror}; an earlier file there is unchanged") from error
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
     try:
-        with _expanded(path).open("rb") as file:
+        with expanded(path).open("rb") as file:
             too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
             content = None if too_large else json.loads(file.read(MAX_BYTES))
     except OSError as error:
@@ -75,15 +76,12 @@ def read(path: str | os.PathLike[str]) -> Saved:
     except InputError as error:
         raise StateError(f"{path} is damaged: {error}") from error
     messages, model, tools = content["messages"], content.get("model"), content.get("tools")
-    try:
-        documents = [_document(place, messages) for place in content.get("attachments") or ()]
-    except (LookupError, TypeError, ValueError) as error:
-        raise StateError(f'{path} is damaged: remove its "attachments", which do not fit its messages') from error
+    documents = list(_documents(content.get("attachments"), messages))
     model, tools = model if isinstance(model, str) else None, tools if isinstance(tools, list) else ()
     return Saved(messages, model, _date(content.get("date")), documents, tools)
 
 
-def _expanded(path: str | os.PathLike[str]) -> Path:
+def expanded(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike) or not isinstance(name := os.fspath(path), str):
         raise StateError(f"{path!r:.60} is not a path; give a file's name")
     try:
@@ -109,11 +107,13 @@ def _places(saved: Saved) -> list[dict[str, Any]]:
     ]
 
 
-def _document(place: dict[str, Any], messages: list[Message]) -> Document:
-    text = messages[place["message"]]["content"][place["start"] : place["start"] + place["length"]]
-    if not (isinstance(text, str) and isinstance(place["name"], str) and isinstance(place["first_line"], int)):
-        raise TypeError(place)
-    return Document(place["name"], text, first_line=place["first_line"])
+def _documents(places: object, messages: list[Message]) -> Iterator[Document]:
+    """Those that still fit. A program that edits the messages in the file need not know of them."""
+    for place in places if isinstance(places, list) else ():
+        with suppress(LookupError, TypeError):
+            text = messages[place["message"]]["content"][place["start"] : place["start"] + place["length"]]
+            if isinstance(text, str) and isinstance(place["name"], str) and isinstance(place["first_line"], int):
+                yield Document(place["name"], text, first_line=place["first_line"])
 
 
 def _date(text: object) -> datetime.date | None:

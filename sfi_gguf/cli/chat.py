@@ -31,7 +31,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("-p", "--prompt", type=text, metavar="TEXT", help="QUESTION, as in llama.cpp")
     add("-i", "--interactive", action="store_true", help="go on chatting after that answer")
     add("--once", action="store_true", help="answer once with no QUESTION: all piped input is the message")
-    add("-f", "--file", type=lambda names: text(names).split("\0"), action="extend", default=[], metavar="PATH",
+    add("-f", "--file", type=lambda names: text(names).split("\0"), action="append", default=[], metavar="PATH",
         help="attach files, folders or patterns; - is stdin")  # fmt: skip
     add("--encoding", type=text, metavar="NAME", help="of attached plain text, such as cp1250 (default: a guess)")
     add(
@@ -53,14 +53,15 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sfi_gguf.chat import storage
-    from sfi_gguf.chat.document import read_files
+    from sfi_gguf.chat.document import Matches, read_files
     from sfi_gguf.chat.inputs.read import STDIN, read_document
     from sfi_gguf.cli.repl import recent
+    from sfi_gguf.cli.repl.models import Models, in_full
 
     # Everything that a typo can spoil comes before a download, and before the model is loaded.
     question, schema = _question(args), args.schema and _schema(args.schema)
-    documents = read_files(args.file, encoding=args.encoding)
-    if "-" not in args.file and (args.words or ((args.prompt or args.once) and not args.file)):
+    documents = read_files(map(Matches, args.file), encoding=args.encoding)
+    if ["-"] not in args.file and (args.words or ((args.prompt or args.once) and not args.file)):
         documents += stdin.piped_document(args.encoding, wait=not args.prompt)
     if args.once and not (question or documents):
         raise InputError("--once has nothing to answer; pipe a text in, or give -f or a QUESTION")
@@ -72,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
         recent.move_out_of_cache()
     earlier = recent.last() if args.resume else args.load and recent.saved_path(args.load)
     name = model_name(args)
-    name = name and _in_full(name)
+    name = name and in_full(name)
     if earlier and (saved := storage.read(earlier)).model and (name is None or _is_same_model(name, saved.model)):
         name = name or saved.model
         recent.restore_flags(Path(earlier), args)
@@ -80,7 +81,6 @@ def run(args: argparse.Namespace) -> int:
         note(f"using {name}, as last time")
 
     from sfi_gguf.cli.repl.loop import converse
-    from sfi_gguf.cli.repl.models import Models
     from sfi_gguf.cli.repl.session import Session
 
     defaults = reply_options(args)
@@ -126,19 +126,6 @@ def _schema(given: str) -> dict[str, Any]:
     if not isinstance(schema, dict):
         raise InputError('--schema must be a JSON object, such as {"type": "array"}')
     return schema
-
-
-def _in_full(name: str) -> str:
-    """`granite` is enough where it opens nothing else, and just one model's name starts so."""
-    from sfi_gguf.models import find_local, local_models
-
-    if not re.fullmatch(r"[\w.-]{4,100}", name) or os.path.lexists(name) or find_local(name):
-        return name
-    found = [each.name for each in local_models() if each.name.rpartition("/")[2].lower().startswith(name.lower())]
-    if len(found) != 1:
-        return name
-    note(f"using {found[0]}")
-    return found[0]
 
 
 def _is_same_model(name: str, other: str) -> bool:

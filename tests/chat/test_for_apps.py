@@ -16,7 +16,7 @@ from tiny_models import CHAT_TEMPLATE
 from wired_models import write_script_model
 
 import sfi_gguf
-from sfi_gguf import ContextError, Conversation, Document, InputError, ModelError, SfiError, StateError, ToolCall
+from sfi_gguf import ContextError, Conversation, Document, InputError, ModelError, SfiError, ToolCall
 from sfi_gguf.chat import tool_loop
 from sfi_gguf.kv import kv_file
 
@@ -44,10 +44,17 @@ def test_attachments_stay_apart_through_edits_and_a_save(model, tmp_path, n_file
         assert each.split(chat.messages[0]) == ([], "the red dog")
 
     saved = json.loads((tmp_path / "chat").read_bytes())
-    saved["attachments"][0]["message"] = 9
-    (tmp_path / "chat").write_text(json.dumps(saved))
-    with pytest.raises(StateError, match="attachments"):
-        Conversation.load(tmp_path / "chat", model)
+    for change in ({"messages": saved["messages"][:1]}, {"messages": saved["messages"][1:]}, {"attachments": [3, {}]}):
+        (tmp_path / "chat").write_text(json.dumps(saved | change))
+        edited = Conversation.load(tmp_path / "chat", model)
+        assert edited.messages == (saved | change)["messages"]
+        assert [edited.split(each) for each in edited.messages] == [([], each["content"]) for each in edited.messages]
+
+
+@pytest.mark.parametrize("documents", [None, Document("a", "b"), ["a"], [Document("a", "b", first_line="1")]])
+def test_bad_documents_give_our_error(model, documents):
+    with pytest.raises(InputError):
+        Conversation(model, documents=documents)
 
 
 def test_files_that_do_not_fit_are_listed_before_any_is_read(tiny):

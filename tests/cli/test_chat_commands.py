@@ -1,5 +1,6 @@
 """The chat's files, its history and its other models."""
 
+import errno
 import json
 import os
 import shutil
@@ -54,9 +55,20 @@ def test_several_files_however_they_are_given(chat, hello, notes, form):
     assert last_chat()[0].endswith("--- End of file ---\n\nWhy?")
 
 
+def test_what_a_shell_made_of_a_pattern_may_have_files_without_text(chat, hello, notes):
+    Path("notes/__init__.py").touch()
+    Path("notes/logo.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
+    Path("notes/old").mkdir()
+    err = chat(hello, "-f", *sorted(Path("notes").iterdir()), "Why?").err.replace(os.sep, "/")
+    assert attached() == ["notes/a.md", "notes/b.md"]
+    assert "skipped notes/__init__.py (empty), notes/logo.png (binary), notes/old (no text)" in err
+    assert "is empty" in chat(hello, "-f", "notes/__init__.py", "notes/logo.png", "Why?", status=1).err
+    assert "is empty" in chat(hello, "-f", "notes/a.md", "-f", "notes/__init__.py", "Why?", status=1).err
+
+
 def test_a_folders_name_may_start_a_question(capfd, notes):
     args = build_parser().parse_args(["chat", "m", "-f", "notes/a.md", "notes", "are", "good?"])
-    assert (args.file, args.words) == (["notes/a.md"], ["notes", "are", "good?"])
+    assert (args.file, args.words) == ([["notes/a.md"]], ["notes", "are", "good?"])
     assert "-f notes attaches the folder" in capfd.readouterr().err
 
 
@@ -74,6 +86,15 @@ def test_mentions(chat, hello, notes):
     assert "no file @notes/c.md" in err
     chat(hello, typed='See @notes/a.*\nAnd @notes/a.md?\n"""@notes"""')
     assert attached() == ["notes/a.md"]
+
+
+def test_gits_name_for_a_parent_is_not_the_home_folder(chat, hello, notes, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(Path("notes").absolute()))
+    chat(hello, typed="Is git reset @~ safe, or @~? Or @.")
+    assert last_chat()[0] == "Is git reset @~ safe, or @~? Or @."
+    chat(hello, typed="And @~/a.md?")
+    assert [Path(name).name for name in attached()] == ["a.md"]
 
 
 def test_files_history_and_markdown_show_names_in_place_of_text(chat, hello, notes):
@@ -103,6 +124,16 @@ def test_edit_keeps_the_files_and_a_failed_one_keeps_the_turn(chat, hello, notes
     monkeypatch.setenv("VISUAL", "no-such-editor")
     assert "set EDITOR" in chat("--continue", typed="/edit", status=1).err
     assert last_chat() == before
+
+
+@pytest.mark.parametrize("name", ["~/a", "~/a.md"])
+def test_saving_makes_no_home_folder(chat, hello, monkeypatch, name):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(Path("home").absolute()))
+    assert "has no home folder" in chat(hello, typed=f"/save {name}", status=1).err
+    Path("home").mkdir()
+    chat(hello, typed=f"/save {name}")
+    assert [path.stem for path in Path("home").iterdir()] == ["a"]
 
 
 def test_copy(chat, hello, monkeypatch):
@@ -151,6 +182,7 @@ def test_no_chat_is_deleted_and_each_reopens_by_its_title(chat, capfd, hello, no
     listed = chat(hello, typed="/chats\n/chats 2\nMore\n/chats BOATS\nMore\n/chats notes/a").err
     assert ("Cat 21\n" in listed, "Cat 1\n" in listed, listed.count("reopened")) == (True, False, 3)
     assert (asked()[0].endswith("Boats?More"), asked()[1], len(asked())) == (True, "Cat 20More", 23)
+    assert "there is no chat" in chat(hello, typed="/chats 00000000199", status=1).err
     assert main(["rm", recent.last().parent.name]) == 0
     assert asked()[0] == "Cat 20More"
 
@@ -174,6 +206,49 @@ def test_the_first_releases_chats_leave_the_cache_whole(chat, hello, cache, data
     assert ("/900" in err, "read 5" in err, asked()[0]) == (True, False, "word " * 99 + "wordTwo")
 
 
+def files_in(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def released(cache):
+    (cache / "chats-v1/a").mkdir(parents=True)
+    for name in ("typed", "a/chat.json", "a/chat.json.kv"):
+        (cache / "chats-v1" / name).write_text(name)
+    return files_in(cache)
+
+
+def test_a_move_to_a_disk_that_fills_up_leaves_no_part_and_is_tried_again(cache, data_folder, released, monkeypatch):
+    def rename(old, new, rename=os.rename):
+        if cache in Path(old).parents:
+            raise OSError(errno.EXDEV, "another disk")
+        rename(old, new)
+
+    def fill_up(_, new, **__):
+        Path(new).write_text("{")
+        raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr(os, "rename", rename)
+    monkeypatch.setattr(Path, "rename", rename)
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "copyfile", fill_up)
+        recent.move_out_of_cache()
+    assert (files_in(cache), files_in(data_folder)) == (released, {})
+    recent.move_out_of_cache()
+    assert (files_in(cache), files_in(data_folder)) == ({}, released)
+
+
+def test_a_data_folder_for_one_run_takes_no_chats_from_the_usual_cache(cache, data_folder, released, monkeypatch):
+    monkeypatch.delenv("SFI_GGUF_CACHE")
+    monkeypatch.setattr(recent, "cache_folder", lambda: cache)
+    recent.move_out_of_cache()
+    assert (files_in(cache), recent.last()) == (released, cache / "chats-v1/a/chat.json")
+    monkeypatch.delenv("SFI_GGUF_DATA")
+    monkeypatch.setattr(recent.platformdirs, "user_data_dir", lambda *_, **__: str(data_folder))
+    recent.move_out_of_cache()
+    assert (files_in(cache), files_in(data_folder)) == ({}, released)
+
+
 def test_another_model_takes_over_and_is_the_next_default(chat, hello, notes, tmp_path):
     other = write_script_model(tmp_path / "other.gguf", ["Hej"], CHAT_TEMPLATE)
     out, err = chat(hello, "-f", "notes", "-c", "900", typed="One\n/model\n/model other.gguf\nTwo")
@@ -189,6 +264,7 @@ def test_the_start_of_one_models_name_is_enough(chat, hello, cache):
     for name in ("quartz-1b", "quarry-1b"):
         shutil.copy(hello, folder / f"{name}-Q8_0.gguf")
     assert "using someone/quartz-1b" in chat("quartz", "Why?").err
+    assert "using someone/quarry-1b" in chat(hello, typed="/model quarry").err
     assert "neither a file" in chat("quar", "Why?", status=1).err
 
 

@@ -74,7 +74,7 @@ def choose(session: Session, argument: str) -> None:
     """Lists the chats, or reopens one. Words that several titles have list those."""
     if argument.isdecimal():
         listed = session.listed_chats or recent.chats(with_once=False)
-        if not 0 < int(argument[:9]) <= len(listed):
+        if len(argument) > 9 or not 0 < int(argument) <= len(listed):
             raise InputError(f"there is no chat {argument:.20}; /chats lists them")
         return _reopen(session, listed[int(argument) - 1])
     titles = ((path, recent.title(path)) for path in recent.chats(with_once=False))

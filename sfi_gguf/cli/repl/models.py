@@ -1,12 +1,25 @@
 """The model of a chat, which /model can change."""
 
 import argparse
+import os
+import re
 
 from sfi_gguf.cli.model_options import open_model
 from sfi_gguf.cli.repl.recent import MODEL_FLAGS
-from sfi_gguf.cli.terminal import download_bar
-from sfi_gguf.models import resolve
+from sfi_gguf.cli.terminal import download_bar, note
+from sfi_gguf.models import find_local, local_models, resolve
 from sfi_gguf.policy import SfiConfig
+
+
+def in_full(name: str) -> str:
+    """`granite` is enough where it opens nothing else, and just one model's name starts so."""
+    if not re.fullmatch(r"[\w.-]{4,100}", name) or os.path.lexists(name) or find_local(name):
+        return name
+    found = [each.name for each in local_models() if each.name.rpartition("/")[2].lower().startswith(name.lower())]
+    if len(found) != 1:
+        return name
+    note(f"using {found[0]}")
+    return found[0]
 
 
 class Models:
@@ -17,6 +30,7 @@ class Models:
 
     def switch(self, name: str) -> None:
         """The old one goes first, since the new one's context is sized by the free memory. So do its flags."""
+        name = in_full(name)
         with download_bar() as on_download:
             resolve(name, on_download)
         flags = {flag: getattr(self._args, flag) for flag in MODEL_FLAGS}

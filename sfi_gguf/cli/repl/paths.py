@@ -1,7 +1,7 @@
 """File names as they are typed, pasted or dragged into a chat, where no shell has read them first."""
 
 # pathlib raises for an unknown ~user and for a name that is too long.
-# ruff: noqa: PTH110, PTH111, PTH113, PTH117, PTH118, PTH207
+# ruff: noqa: PTH110, PTH111, PTH112, PTH113, PTH117, PTH118, PTH207
 
 import glob
 import os
@@ -34,7 +34,9 @@ def mentioned(text: str) -> tuple[str, list[str], list[str]]:
         for each in (name, name.rstrip(_PUNCTUATION)):
             path = os.path.expanduser(each)
             is_pattern = "*" in each and each == name.rstrip(_PUNCTUATION) and "\0" not in each
-            if each.strip("./\\*") and (os.path.exists(path) or (is_pattern and any(glob.iglob(path, recursive=True)))):
+            if not each.strip("./\\*~"):  # Git's @~ is not the home folder
+                continue
+            if os.path.exists(path) or (is_pattern and any(glob.iglob(path, recursive=True))):
                 found.extend(several(path) if path == "-" else [path])
                 return name
         if re.search(r"[/\\]|\.\w{1,4}$", name.rstrip(_PUNCTUATION)):
@@ -51,12 +53,18 @@ def dropped(text: str) -> list[str]:
 
 
 def _words(text: str) -> list[str]:
-    if os.path.exists(whole := os.path.expanduser(text)):
+    if os.path.exists(whole := _at_home(text)):
         return [whole]
     lexer = shlex.shlex(text, posix=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     lexer.escape = "" if os.name == "nt" else "\\"
     try:
-        return [url2pathname(urlparse(w).path) if w.startswith("file:///") else os.path.expanduser(w) for w in lexer]
+        return [url2pathname(urlparse(w).path) if w.startswith("file:///") else _at_home(w) for w in lexer]
     except ValueError:  # an apostrophe
         return [whole]
+
+
+def _at_home(name: str) -> str:
+    """As it is for a user such as nobody, whose home folder /save must not make."""
+    user = re.split(r"[/\\]", name)[0]
+    return os.path.expanduser(name) if "\0" not in user and os.path.isdir(os.path.expanduser(user)) else name

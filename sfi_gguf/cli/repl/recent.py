@@ -9,6 +9,7 @@ import json
 import os
 import secrets
 import shutil
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -48,13 +49,26 @@ def folders() -> list[Path]:
 
 
 def move_out_of_cache() -> None:
-    """What cannot be moved is still found where it is."""
+    """What is not moved is still found where it is."""
+    if os.environ.get("SFI_GGUF_DATA") and not os.environ.get("SFI_GGUF_CACHE"):
+        return  # a folder for one run, as a test's is, must not take the user's chats with it
     for old in (path for each in folders()[1:] for path in each.glob("*")):
-        new = folder() / old.name
         with suppress(OSError):
-            if not new.exists():
+            if not (folder() / old.name).exists():
                 folder().mkdir(0o700, parents=True, exist_ok=True)
-                shutil.move(old, new)
+                _move(old, folder() / old.name)
+
+
+def _move(old: Path, new: Path) -> None:
+    """To another disk it is a copy, which a full disk or Ctrl-C may cut short. So it gets its name last."""
+    with suppress(OSError):
+        old.rename(new)
+        return
+    with tempfile.TemporaryDirectory(prefix=".", dir=new.parent) as drafts:
+        draft = Path(drafts, new.name)
+        (shutil.copytree if old.is_dir() else shutil.copy2)(old, draft)
+        draft.rename(new)
+    (shutil.rmtree if old.is_dir() else os.unlink)(old)
 
 
 def chats(*, with_once: bool = True) -> list[Path]:
@@ -112,8 +126,8 @@ def saved_path(name: str) -> Path:
     has_moved = given.name == _CHAT and given.parent.parent.name == _FOLDER and not os.path.lexists(name)
     if recent := [path for path in chats() if path.parent.name == (given.parent.name if has_moved else name)]:
         return recent[0]
-    name = os.path.expanduser(name)  # noqa: PTH111  pathlib raises for an unknown ~user, and for a long name
-    return Path(name if Path(name).suffix or os.path.isfile(name) else f"{name}.json")  # noqa: PTH113
+    path = storage.expanded(name)
+    return path if path.suffix or os.path.isfile(path) else Path(f"{path}.json")  # noqa: PTH113  a long name raises
 
 
 def restore_flags(chat: Path, args: argparse.Namespace) -> None:
