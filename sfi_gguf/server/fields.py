@@ -1,18 +1,20 @@
-"""Request fields that have no effect here. Each is accepted only where it is a hint, or turns a feature off."""
+"""Request fields that have no effect here. One that asks for a feature is refused, and an unknown one is logged."""
 
 from __future__ import annotations
 
-import difflib
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from sfi_gguf.server.errors import ApiError
+from sfi_gguf.server.journal import log_ignored
 
 # With any value. They are about accounts, storage, speed, reporting or style.
 IGNORED = frozenset(
     {
         # OpenAI's
+        "client_metadata",
+        "include",
         "metadata",
         "prediction",
         "prompt_cache_key",
@@ -53,6 +55,7 @@ IGNORED = frozenset(
 # Only with a value that turns the feature off.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
     # OpenAI's
+    "audio": (),
     "best_of": (1,),
     "echo": (False,),
     "function_call": ("none", "auto"),
@@ -63,6 +66,10 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     # Other servers'
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
     "ignore_eos": (False,),
     "include_reasoning": (True,),
     "min_tokens": (0,),
@@ -70,6 +77,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "n_probs": (0,),
     "reasoning_format": ("auto", "deepseek"),
     "repeat_last_n": (64,),
+    "structured_outputs": (),
     "tfs_z": (1,),
     "top_a": (0,),
     "typical_p": (1,),
@@ -78,20 +86,15 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 def effective(
-    body: dict[str, Any],
-    supported: Collection[str],
-    ignored: Collection[str],
-    lacking: Mapping[str, tuple[Any, ...]] | None,
+    body: dict[str, Any], supported: Collection[str], ignored: Collection[str], lacking: Mapping[str, tuple[Any, ...]]
 ) -> dict[str, Any]:
-    """The supported fields that are not null. Raises ApiError for any other that might change the answer.
-
-    Those are the `lacking` ones, unless they have one of these values. With None, they are all that are not known here.
-    """
+    """The supported fields that are not null. Raises ApiError for a `lacking` one without one of its values."""
     given = {name: value for name, value in body.items() if value is not None and name not in ignored}
-    neutral = NEUTRAL if lacking is None else lacking
-    for name in given.keys() - supported - IGNORED:
-        if (lacking is None or name in lacking) and not _is_among(given[name], neutral.get(name, ())):
-            raise _refusal(name[:100], supported, neutral.get(name, ()))
+    others = [name for name in given if name not in supported and name not in IGNORED]
+    for name in others:
+        if name in lacking and not _is_among(given[name], lacking[name]):
+            raise _refusal(name, lacking[name])
+    log_ignored("field", [name for name in others if name not in lacking], supported)
     return {name: value for name, value in given.items() if name in supported}
 
 
@@ -99,11 +102,10 @@ def _is_among(value: Any, others: tuple[Any, ...]) -> bool:
     return any(value == other and isinstance(value, bool) == isinstance(other, bool) for other in others)
 
 
-def _refusal(name: str, supported: Collection[str], neutral: tuple[Any, ...]) -> ApiError:
+def _refusal(name: str, neutral: tuple[Any, ...]) -> ApiError:
     if neutral:
         code, problem = "unsupported_value", f"is supported only as {json.dumps(neutral[0])}"
     else:
-        close = difflib.get_close_matches(name, supported, n=1, cutoff=0.8)
-        code, problem = "unsupported_parameter", "is not supported" + (f" (but {close[0]!r} is)" if close else "")
+        code, problem = "unsupported_parameter", "is not supported"
     message = f"{name!r} {problem}. Leave it out, or name it in the server's --ignore-field."
     return ApiError(400, code, message, param=name, cause=message)

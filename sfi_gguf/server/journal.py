@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
+import functools
 import logging
 import re
+from collections.abc import Collection, Sequence
 
 from starlette.types import Scope
 
@@ -18,6 +21,18 @@ def log_refusal(scope: Scope, error: ApiError) -> None:
     level = logging.WARNING if error.status == 403 else logging.INFO  # a browser hides the response from its page
     cause = error.cause or _QUOTING.split(str(error), maxsplit=1)[0]
     log.log(level, "%s %d %s: %s", _route(scope), error.status, error.code, _plain(cause))
+
+
+def log_ignored(what: str, names: Sequence[str], known: Collection[str] = ()) -> None:
+    """Once for each name, and only a request's first few."""
+    for name in names[:8]:
+        _log_ignored(what, name[:60], tuple(known))
+
+
+@functools.lru_cache(256)
+def _log_ignored(what: str, name: str, known: tuple[str, ...]) -> None:
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+    log.warning("the %s %a is ignored%s", what, name, f"; did you mean {close[0]!r}?" if close else "")
 
 
 def log_outcome(scope: Scope, outcome: object, seconds: float) -> None:

@@ -19,7 +19,7 @@ Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]  # or pydantic woul
 class Body(BaseModel):
     """`lacking` has the fields that the server cannot honour, each with the values that are harmless."""
 
-    lacking: ClassVar[Mapping[str, tuple[Any, ...]] | None] = {}
+    lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
 
 class Route(NamedTuple):
@@ -47,7 +47,10 @@ def parse(kind: type[Body], body: Json, ignored: Collection[str]) -> Body:
         problem = fault["msg"][0].lower() + fault["msg"][1:]
         if fault["type"] == "union_tag_invalid":
             problem = "its type is not supported; the server takes" + problem.rpartition("expected tags:")[2]
-        raise invalid(name, problem if where == name else f"at {where}, {problem}") from None
+        refusal = invalid(name, problem if where == name else f"at {where}, {problem}")
+        if (dotted := ".".join(map(str, fault["loc"]))) == where.replace("[", ".").replace("]", ""):  # in no union
+            refusal.param = dotted
+        raise refusal from None
 
 
 def _path(value: Any, steps: tuple[int | str, ...], *, keeps_last: bool) -> str:

@@ -105,6 +105,13 @@ def test_a_pattern_that_is_not_enforced_is_told_once(scripted, caplog):
     assert "secret" not in caplog.text
 
 
+def test_a_count_that_is_too_high_to_enforce_is_told(scripted, caplog):
+    scripted(CHAT_TEMPLATE).render(json_schema=pattern("^a{1,2000}$"))
+    assert "is not enforced" not in caplog.text
+    scripted(CHAT_TEMPLATE).render(json_schema=pattern("^a{1,2001}$"))
+    assert "is not enforced" in caplog.text
+
+
 REFUSED = {
     "deep": (wrapped(5_000, lambda inner: {"items": inner}), "nested more than 64"),
     "long chain": (chained(1_000, lambda ref: {"properties": {"a": ref}}), "nested more than 100"),

@@ -59,8 +59,17 @@ BODIES = {
             {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]},
             {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "a", "output": "b"},
+            {"type": "custom_tool_call", "call_id": "b", "namespace": "n", "name": "g", "input": "a"},
+            {"type": "custom_tool_call_output", "call_id": "b", "output": [{"type": "input_image"}]},
         ],
-        "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
+        "tools": [
+            {"type": "function", "name": "f", "parameters": SCHEMA},
+            {
+                "type": "namespace",
+                "name": "n",
+                "tools": [{"type": "custom", "name": "g", "format": {"type": "grammar"}}],
+            },
+        ],
         "tool_choice": {"type": "function", "name": "f"},
         "metadata": {"a": "b"},
     },

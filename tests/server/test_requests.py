@@ -67,8 +67,7 @@ def test_what_does_not_change_the_answer_is_accepted(server, sent):
         (CHAT, "add_generation_prompt", False),
         (CHAT, "modalities", ["text", "audio"]),
         (CHAT, "functions", [{"name": "f"}]),
-        (CHAT, "web_search_options", {}),
-        (CHAT, "temprature", 1),
+        (CHAT, "guided_json", {"type": "object"}),
         (CHAT, "tool_choice", "required"),
         (CHAT, "tool_choice", {"type": "custom"}),
         (CHAT, "reasoning_effort", "some"),
@@ -85,6 +84,11 @@ def test_what_does_not_change_the_answer_is_accepted(server, sent):
 def test_what_would_change_it_is_refused_by_name(server, path, name, value):
     answer = server.ask(path, {**({"messages": user(A)} if path == CHAT else {"prompt": A}), name: value})
     assert (answer.refusal[0], answer.json["error"]["param"]) == (400, name)
+
+
+def test_a_fault_within_a_field_is_named_by_its_path(server):
+    assert server.chat(A, response_format={"type": "xml"}).json["error"]["param"] == "response_format.type"
+    assert server.chat(A, messages=["Hi"]).json["error"]["param"] == "messages.0"
 
 
 def test_no_field_is_ignored_by_mistake_and_none_of_openais_was_overlooked():

@@ -43,6 +43,7 @@ class _Part(NamedTuple):
 class StringRule(NamedTuple):
     gbnf: str  # the rule's body, and then on further lines the rules that it names
     keeps_length: bool
+    keeps_counts: bool
     size: int  # repetitions
 
 
@@ -54,7 +55,8 @@ def string_rule(pattern: str | None, shortest: int, longest: float) -> StringRul
     if whole.unit and low <= high:
         whole = reader.repeated(_Part(whole.unit, 1, 1, whole.unit), low, high)
     rules = "".join(f"\n{name} ::= {body}" for body, name in reader.names.items())
-    return StringRule(rf'"\"" {whole.rule} "\""{rules}', (whole.shortest, whole.longest) == (low, high), reader.size)
+    keeps_length = (whole.shortest, whole.longest) == (low, high)
+    return StringRule(rf'"\"" {whole.rule} "\""{rules}', keeps_length, reader.keeps_counts, reader.size)
 
 
 class _Reader:
@@ -63,6 +65,7 @@ class _Reader:
         self._at = 0
         self.names: dict[str, str] = {}
         self.size = 0
+        self.keeps_counts = True
 
     def whole(self) -> _Part:
         part = self._either(0)
@@ -76,7 +79,8 @@ class _Reader:
     def repeated(self, part: _Part, low: int, high: float) -> _Part:
         if low > min(high, MAX_COUNT):
             raise ValueError(f"a count is above its maximum, or beyond {MAX_COUNT:,}")
-        high = high if high <= MAX_COUNT else math.inf
+        if MAX_COUNT < high < math.inf:
+            high, self.keeps_counts = math.inf, False
         self.size += low if high == math.inf else int(high)
         rule = f"{self._named(part.rule)}{{{low},{'' if high == math.inf else high}}}"
         unit = part.rule if part.rule == part.unit else None

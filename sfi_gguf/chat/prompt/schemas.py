@@ -190,7 +190,8 @@ class Schemas:
     def _types(self, parts: Sequence[Schema]) -> list[str] | None:
         allowed = None
         for given in (part["type"] for part in parts if "type" in part):
-            names = given if isinstance(given, list) else [given]
+            # Ollama's client writes the types of a union as "string, integer".
+            names = given.split(", ") if isinstance(given, str) else given if isinstance(given, list) else [given]
             for name in names:
                 if not isinstance(name, str) or name not in _KEYWORDS:
                     raise self._fault(f"there is an unrecognized type {name!s:.60}")
@@ -284,6 +285,7 @@ class Schemas:
             except ValueError as error:
                 raise self._fault(f"the pattern {pattern!r:.60} is not valid: {error}") from None
             self._count(rule.size // 20)
+            self.unenforced.update(() if rule.keeps_counts else ["pattern"])
             self.unenforced.update(() if rule.keeps_length else _used(parts, ("minLength", "maxLength")))
             return {"pattern": "gbnf:" + rule.gbnf}
         if low or high < math.inf:

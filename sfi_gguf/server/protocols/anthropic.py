@@ -53,10 +53,22 @@ class ToolUseBlock(BaseModel):
     input: Json = {}
 
 
+class ImageBlock(BaseModel):
+    type: Literal["image"]
+
+
+class ToolReferenceBlock(BaseModel):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+ResultPart: TypeAlias = TextBlock | DocumentBlock | ImageBlock | ToolReferenceBlock
+
+
 class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Items[Annotated[TextBlock | DocumentBlock, Field(discriminator="type")]] | None = None
+    content: str | Items[Annotated[ResultPart, Field(discriminator="type")]] | None = None
     is_error: bool | None = None
 
 
@@ -79,7 +91,7 @@ class Turn(BaseModel):
             yield {"role": self.role, "content": content, "reasoning_content": thought, "tool_calls": calls}
 
 
-def _text(content: str | Sequence[Block], files: shared.Files) -> str:
+def _text(content: str | Sequence[Block | ResultPart], files: shared.Files) -> str:
     def parts() -> Iterator[str | Document]:
         for block in content:
             if isinstance(block, TextBlock) and not block.text.startswith(_BILLING):
@@ -88,6 +100,10 @@ def _text(content: str | Sequence[Block], files: shared.Files) -> str:
                 yield files.added(Document(block.title or "file", block.source.data))
             elif isinstance(block, DocumentBlock):
                 yield files.decoded(block.title, block.source.data)
+            elif isinstance(block, ImageBlock):
+                yield shared.UNSEEN
+            elif isinstance(block, ToolReferenceBlock):
+                yield block.tool_name
 
     return content if isinstance(content, str) else shared.content_of(parts())
 
@@ -113,7 +129,7 @@ class MessagesRequest(shared.Sampling, shared.Thinking):
 
     messages: Items[Turn]
     system: str | Items[TextBlock] = ""
-    max_tokens: int | None = None
+    max_tokens: int | None = Field(None, description="0, which warms the cache, gives one token.")
     stop_sequences: Items[str] = []
     stream: bool = False
     tools: Items[Tool] = []
@@ -127,7 +143,7 @@ class MessagesRequest(shared.Sampling, shared.Thinking):
         messages += [message for turn in self.messages for message in turn.messages(files)]
         # Thinking is off unless asked for: clients take the first block for the text.
         defaults = {"reasoning": False, **service.settings.defaults}
-        options = self.with_thinking(self.sampling(defaults, self.max_tokens))
+        options = self.with_thinking(self.sampling(defaults, 1 if self.max_tokens == 0 else self.max_tokens))
         options["stop"] = [*filter(None, self.stop_sequences)] or options.get("stop")
         if wanted := self.output_config.format or self.output_format:
             options["json_schema"] = wanted.schema_

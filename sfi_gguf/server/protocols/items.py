@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import BaseModel, Discriminator, Field, Tag
 
 from sfi_gguf.chat.events import Message
+from sfi_gguf.server.answers import Json
 from sfi_gguf.server.protocols import shared
+from sfi_gguf.server.protocols.toolbox import flat_name
 from sfi_gguf.server.routes import Items
 
 
@@ -28,7 +30,16 @@ class FilePart(BaseModel):
     file_data: str | None = None
 
 
+class ImagePart(BaseModel):
+    type: Literal["input_image"]
+
+    @property
+    def text(self) -> str:
+        return shared.UNSEEN
+
+
 Parts: TypeAlias = str | Items[Annotated[TextPart | RefusalPart | FilePart, Field(discriminator="type")]]
+Output: TypeAlias = str | Items[Annotated[TextPart | RefusalPart | FilePart | ImagePart, Field(discriminator="type")]]
 
 
 class MessageItem(BaseModel):
@@ -38,16 +49,27 @@ class MessageItem(BaseModel):
 
 
 class CallItem(BaseModel):
-    type: Literal["function_call"]
+    type: Literal["function_call", "custom_tool_call"]
     call_id: str | None = None
+    namespace: str | None = None
     name: str
     arguments: str = ""
+    input: str = ""
+
+    def call(self) -> Json:
+        arguments = self.arguments if self.type == "function_call" else {"input": self.input}
+        return shared.call(self.call_id, flat_name(self.namespace, self.name), arguments)
 
 
 class OutputItem(BaseModel):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: Parts
+    output: Output
+
+
+class ToolsItem(BaseModel):
+    type: Literal["additional_tools"]
+    tools: Items[Json]
 
 
 class ReasoningItem(BaseModel):
@@ -71,6 +93,9 @@ Item: TypeAlias = Annotated[
     Annotated[MessageItem, Tag("message")]
     | Annotated[CallItem, Tag("function_call")]
     | Annotated[OutputItem, Tag("function_call_output")]
+    | Annotated[CallItem, Tag("custom_tool_call")]
+    | Annotated[OutputItem, Tag("custom_tool_call_output")]
+    | Annotated[ToolsItem, Tag("additional_tools")]
     | Annotated[ReasoningItem, Tag("reasoning")]
     | Annotated[Reference, Tag("item_reference")],
     Discriminator(_kind),
@@ -81,7 +106,7 @@ def messages_of(items: Sequence[Item], files: shared.Files) -> list[Message]:
     """The reasoning, text and calls of one reply are separate items, and become one message."""
     messages: list[Message] = []
 
-    def text(parts: Parts) -> str:
+    def text(parts: Parts | Output) -> str:
         if isinstance(parts, str):
             return parts
         return shared.content_of(
@@ -98,7 +123,7 @@ def messages_of(items: Sequence[Item], files: shared.Files) -> list[Message]:
             thought = "\n".join(part.text for part in item.content or item.summary or ())
             reply("reasoning_content", "content", "tool_calls")["reasoning_content"] = thought
         elif isinstance(item, CallItem):
-            reply().setdefault("tool_calls", []).append(shared.call(item.call_id, item.name, item.arguments))
+            reply().setdefault("tool_calls", []).append(item.call())
         elif isinstance(item, OutputItem):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text(item.output)})
         elif isinstance(item, MessageItem) and item.role == "assistant":

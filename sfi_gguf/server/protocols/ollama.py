@@ -30,7 +30,7 @@ _FILE_TYPES = {int(kind): kind.name.partition("_")[2] for kind in LlamaFileType}
 class ModelOptions(shared.Sampling):
     """Like Ollama, it ignores those that it does not know."""
 
-    num_predict: int | None = Field(None, description="-1 or -2 for no limit.")
+    num_predict: int | None = Field(None, description="0, -1 or -2 for no limit.")
 
 
 class _Request(shared.Thinking):
@@ -43,7 +43,7 @@ class _Request(shared.Thinking):
 
     def chosen(self, defaults: Json) -> Json:
         limit = self.options.num_predict
-        options = self.options.sampling(defaults, -1 if limit == -2 else limit)
+        options = self.options.sampling(defaults, -1 if limit in (0, -2) else limit)
         if self.format:
             options["json_schema"] = {"type": "object"} if self.format == "json" else self.format
         return options | {"logprobs": self.top_logprobs if self.logprobs else None}
@@ -59,9 +59,10 @@ class OllamaMessage(BaseModel):
     images: Items[object] | None = None
 
     def message(self) -> Message:
-        if self.images:
+        if self.images and self.role != "tool":
             raise invalid("messages", "the model reads no images")
-        same = {"content": self.content, "tool_calls": self.tool_calls, "tool_call_id": self.tool_call_id}
+        content = f"{self.content or ''}\n{shared.UNSEEN}" if self.images else self.content
+        same = {"content": content, "tool_calls": self.tool_calls, "tool_call_id": self.tool_call_id}
         return {"role": self.role.lower(), "reasoning_content": self.thinking, "name": self.tool_name, **same}
 
 
@@ -188,6 +189,8 @@ def routes(service: Service) -> list[Route]:
     def chat(body: OllamaChatRequest) -> Plan | Json:
         options = body.with_thinking(body.chosen(defaults)) | shared.tool_options(body.tools, "auto", parallel=True)
         messages = [each.message() for each in body.messages]
+        if messages[1:] and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
+            options["continue_final_message"] = True
         return reply(Ask(options=options, messages=messages) if messages else None, body, is_chat=True)
 
     def generate(body: GenerateRequest) -> Plan | Json:

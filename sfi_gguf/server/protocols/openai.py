@@ -15,6 +15,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 
 from sfi_gguf.chat.events import Event, Logprob, Message, Piece, Reasoning, Result, Text, ToolCall
+from sfi_gguf.server import fields
 from sfi_gguf.server.answers import Answer, Json, extras, logprob_entry, new_id, timings
 from sfi_gguf.server.errors import ApiError, invalid
 from sfi_gguf.server.protocols import shared
@@ -66,7 +67,7 @@ class AllowedChoice(BaseModel):
 class ReplyRequest(shared.Constrained):
     """What chat and plain completions share."""
 
-    lacking = None
+    lacking = fields.NEUTRAL | {"tools": ([],)}  # a plain completion has no template to show them
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -143,10 +144,12 @@ def _with_files_read(message: Message, files: shared.Files) -> Message:
         if isinstance(part, dict) and part.get("type") == "file":
             file = part["file"] if isinstance(part.get("file"), dict) else {}
             documents.append(files.decoded(file.get("filename"), file.get("file_data")))
+        elif isinstance(part, dict) and part.get("type") == "image_url" and message.get("role") == "tool":
+            rest.append({"type": "text", "text": shared.UNSEEN})
         else:
             rest.append(part)
     if not documents:
-        return message
+        return message | {"content": rest}
     return message | {"content": [{"type": "text", "text": shared.content_of(documents) + "\n"}, *rest]}
 
 

@@ -12,16 +12,21 @@ from typing import Literal
 from pydantic import BaseModel, TypeAdapter
 
 from sfi_gguf.chat.events import Reasoning, Result, Text, ToolCall
-from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id, text_of
+from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id
 from sfi_gguf.server.errors import ApiError, invalid
 from sfi_gguf.server.protocols import shared
-from sfi_gguf.server.protocols.items import Item, MessageItem, Reference, messages_of
+from sfi_gguf.server.protocols.items import Item, MessageItem, Reference, ToolsItem, messages_of
 from sfi_gguf.server.protocols.openai import ResponseFormat
 from sfi_gguf.server.protocols.store import Store
+from sfi_gguf.server.protocols.toolbox import Toolbox
 from sfi_gguf.server.routes import Items, Route
 from sfi_gguf.server.service import Ask, Plan, Service
 
-_HOSTED = ("web_search", "file_search", "code_interpreter", "image_generation", "tool_search")
+# For each type of call, what its events are named after, and the key of its text.
+_CALLS = {
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id", "store"}
 _ECHOED |= {"temperature", "tool_choice", "tools", "top_p", "truncation"}
 _ITEMS: TypeAdapter[list[Item]] = TypeAdapter(list[Item])
@@ -32,7 +37,7 @@ class TextConfig(BaseModel):
 
 
 class NamedFunction(BaseModel):
-    type: Literal["function"]
+    type: Literal["function", "custom"]
     name: str
 
 
@@ -58,20 +63,19 @@ class ResponsesRequest(shared.Sampling, shared.Thinking):
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: Json = {}
 
-    def options(self, service: Service) -> Json:
+    def options(self, service: Service, toolbox: Toolbox) -> Json:
         options = self.with_thinking(self.sampling(service.settings.defaults, self.max_output_tokens))
         if self.text.format:
             options["json_schema"] = self.text.format.constraint()
         if self.truncation == "auto":
             options["overflow"] = "drop"
-        # Agents offer OpenAI's own tools by default, and do without them.
-        tools = [tool for tool in self.tools if not str(tool.get("type")).startswith(_HOSTED)]
-        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        tools, choice, parallel = toolbox.functions, self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, str):
             return options | shared.tool_options(tools, choice, parallel)
         if isinstance(choice, NamedFunction):
-            return options | shared.tool_options(tools, "required", parallel, [choice.name])
-        return options | shared.tool_options(tools, choice.mode, parallel, [tool.name for tool in choice.tools])
+            return options | shared.tool_options(tools, "required", parallel, toolbox.names([choice.name]))
+        names = toolbox.names(tool.name for tool in choice.tools)
+        return options | shared.tool_options(tools, choice.mode, parallel, names)
 
     def history(self, store: Store) -> list[Item]:
         earlier: list[Item] = []
@@ -93,9 +97,11 @@ class ResponsesRequest(shared.Sampling, shared.Thinking):
 
 
 class ResponsesAnswer(BlockAnswer):
-    def __init__(self, model_name: str, request: ResponsesRequest, keep: Callable[[Json], None]) -> None:
+    def __init__(
+        self, model_name: str, request: ResponsesRequest, toolbox: Toolbox, keep: Callable[[Json], None]
+    ) -> None:
         super().__init__()
-        self._keep = keep
+        self._toolbox, self._keep = toolbox, keep
         self._numbers = itertools.count()
         self._item_id = ""
         head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model_name}
@@ -133,48 +139,49 @@ class ResponsesAnswer(BlockAnswer):
 
     def opened(self, first: Content) -> list[Json]:
         self._item_id = new_id({Text: "msg_", Reasoning: "rs_", ToolCall: "fc_"}[type(first)])
-        item = self._item(first, None) | {"status": "in_progress"}
-        events = [self._told("output_item.added", output_index=len(self.blocks), item=item)]
+        item = self._item(first, "") | {"status": "in_progress"}
+        empty: Json = {_CALLS[item["type"]][1]: ""} if isinstance(first, ToolCall) else {"content": []}
+        events = [self._told("output_item.added", output_index=len(self.blocks), item=item | empty)]
         if not isinstance(first, ToolCall):
-            events.append(self._of_item(first, "content_part.added", part=_part(first, "")))
+            events.append(self._of_item("content_part.added", content_index=0, part=_part(first, "")))
         return events
 
     def delta(self, piece: Content) -> Json:
-        return self._of_item(piece, f"{_subject(piece)}.delta", delta=text_of(piece), logprobs=[])
+        if isinstance(piece, ToolCall):
+            subject, key = _CALLS[(item := self._toolbox.item(piece))["type"]]
+            return self._of_item(f"{subject}.delta", delta=item[key])
+        return self._of_item(f"{_subject(piece)}.delta", content_index=0, delta=piece.text, logprobs=[])
 
     def closed(self, first: Content, text: str) -> tuple[Json, list[Json]]:
-        if isinstance(first, ToolCall):
-            events = [self._of_item(first, f"{_subject(first)}.done", name=first.name, arguments=text)]
-        else:
-            events = [self._of_item(first, f"{_subject(first)}.done", text=text, logprobs=[])]
-            events.append(self._of_item(first, "content_part.done", part=_part(first, text)))
         item = self._item(first, text)
+        if isinstance(first, ToolCall):
+            subject, key = _CALLS[item["type"]]
+            events = [self._of_item(f"{subject}.done", name=item["name"], **{key: item[key]})]
+        else:
+            events = [self._of_item(f"{_subject(first)}.done", content_index=0, text=text, logprobs=[])]
+            events.append(self._of_item("content_part.done", content_index=0, part=_part(first, text)))
         return item, [*events, self._told("output_item.done", output_index=len(self.blocks), item=item)]
 
-    def _item(self, first: Content, text: str | None) -> Json:
-        item = {"id": self._item_id, "status": "completed"}
+    def _item(self, first: Content, text: str) -> Json:
+        item: Json = {"id": self._item_id, "status": "completed"}
         if isinstance(first, ToolCall):
-            return item | {"type": "function_call", "call_id": first.id, "name": first.name, "arguments": text or ""}
-        kind = (
-            {"type": "message", "role": "assistant"}
-            if isinstance(first, Text)
-            else {"type": "reasoning", "summary": []}
-        )
-        return {**item, **kind, "content": [] if text is None else [_part(first, text)]}
+            return item | self._toolbox.item(first)
+        if isinstance(first, Text):
+            return item | {"type": "message", "role": "assistant", "content": [_part(first, text)]}
+        return item | {"type": "reasoning", "summary": [], "content": [_part(first, text)]}
 
-    def _of_item(self, piece: Content, kind: str, **fields: object) -> Json:
-        fields |= {} if isinstance(piece, ToolCall) else {"content_index": 0}
+    def _of_item(self, kind: str, **fields: object) -> Json:
         return self._told(kind, item_id=self._item_id, output_index=len(self.blocks), **fields)
 
     def _told(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
 
-def _subject(piece: Content) -> str:
-    return {Text: "output_text", Reasoning: "reasoning_text", ToolCall: "function_call_arguments"}[type(piece)]
+def _subject(piece: Text | Reasoning) -> str:
+    return "output_text" if isinstance(piece, Text) else "reasoning_text"
 
 
-def _part(piece: Content, text: str) -> Json:
+def _part(piece: Text | Reasoning, text: str) -> Json:
     part: Json = {"type": _subject(piece), "text": text}
     return part | {"annotations": []} if isinstance(piece, Text) else part
 
@@ -185,15 +192,15 @@ def routes(service: Service) -> list[Route]:
     def create(body: ResponsesRequest) -> Plan:
         history, files = body.history(store), shared.Files()
         first = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        ask = Ask(
-            options=body.options(service), messages=first + messages_of(history, files), documents=files.documents
-        )
+        added = (tool for item in history if isinstance(item, ToolsItem) for tool in item.tools)
+        toolbox, messages = Toolbox([*body.tools, *added]), first + messages_of(history, files)
+        ask = Ask(options=body.options(service, toolbox), messages=messages, documents=files.documents)
 
         def keep(response: Json) -> None:
             if body.store:
                 store.put(response, [item.model_dump(by_alias=True) for item in history])
 
-        return service.reply(ask, ResponsesAnswer(service.name, body, keep), stream=body.stream)
+        return service.reply(ask, ResponsesAnswer(service.name, body, toolbox, keep), stream=body.stream)
 
     def retrieve(name: str, *, remove: bool = False) -> Json:
         if not (stored := store.get(name, remove=remove)):

@@ -19,6 +19,8 @@ from sfi_gguf.server.routes import Body, Items
 from sfi_gguf.server.service import SEEDS
 
 MAX_FILES = 256  # of one request
+# For one in a tool's result. An agent cannot take that back, so a refusal would end its chat.
+UNSEEN = "(An image, which you cannot see.)"
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Mode = Literal["auto", "none", "required"]

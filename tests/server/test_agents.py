@@ -1,0 +1,140 @@
+"""Requests shaped as coding agents send them."""
+
+import json
+import logging
+
+import ollama
+import pytest
+from openai.types.responses import ResponseStreamEvent
+from pydantic import TypeAdapter
+from server_tools import CHAT, CITY, events_of, serving, user
+from wired_models import MARKERS, write_script_model
+
+from sfi_gguf import Model
+from sfi_gguf.server.protocols.shared import UNSEEN
+
+A = MARKERS[0]
+PATCH = '*** Begin Patch\n+print("é")\n*** End Patch'
+TOOLS = [
+    {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: hunk+"}},
+    {"type": "namespace", "name": "mcp__maps__", "tools": [{"type": "function", "name": "find", "parameters": CITY}]},
+    *({"type": kind} for kind in ("web_search", "local_shell", "mcp", "computer", "not_invented_yet")),
+]
+HINTS = {"include": ["reasoning.encrypted_content"], "client_metadata": {"a": "b"}, "text": {"verbosity": "low"}}
+
+
+class Prompts:
+    """A model that remembers the messages and tools that it was last given."""
+
+    def __init__(self, model):
+        self._model = model
+
+    def __getattr__(self, name):
+        return getattr(self._model, name)
+
+    def respond(self, messages, **options):
+        self.messages, self.tools = messages, options.get("tools")
+        return self._model.respond(messages, **options)
+
+
+@pytest.fixture(scope="module")
+def coder(tmp_path_factory, upstream):
+    template = (upstream / "vendor/llama.cpp/models/templates/Qwen-Qwen3-0.6B.jinja").read_text(encoding="utf-8")
+    calls = [("patch", {"input": PATCH}), ("mcp__maps__find", {"city": "Oslo"})]
+    first, second = (json.dumps({"name": name, "arguments": arguments}) for name, arguments in calls)
+    pieces = [f"<tool_call>\n{first}\n</tool_call>", f"\n<tool_call>\n{second}\n</tool_call>"]
+    path = write_script_model(tmp_path_factory.mktemp("server") / "coder.gguf", pieces, template)
+    with Model(path, n_ctx=8192, n_threads=1) as model, serving(seen := Prompts(model)) as server:
+        server.seen = seen
+        yield server
+
+
+@pytest.mark.parametrize("as_item", [False, True])
+def test_custom_tools_and_namespaces(coder, as_item):
+    question = [{"type": "additional_tools", "role": "developer", "tools": TOOLS}] * as_item + user("Fix it")
+    same = HINTS | {"tools": [] if as_item else TOOLS}
+    events = events_of(coder.ask("/v1/responses", same | {"input": question, "stream": True}).data)
+    assert [tool["name"] for tool in coder.seen.tools] == ["patch", "mcp__maps__find"]
+    assert "start: hunk+" in str(coder.seen.tools[0])
+    first = events[-1]["response"]
+    patch, find = first["output"]
+    assert (patch["type"], patch["name"], patch["input"]) == ("custom_tool_call", "patch", PATCH)
+    assert (find["type"], find["namespace"], find["name"]) == ("function_call", "mcp__maps__", "find")
+
+    of_items = TypeAdapter(list[ResponseStreamEvent]).validate_python(events[2:-1])
+    assert [event.type.removeprefix("response.") for event in of_items] == [
+        name
+        for subject in ("custom_tool_call_input", "function_call_arguments")
+        for name in ("output_item.added", f"{subject}.delta", f"{subject}.done", "output_item.done")
+    ]
+    assert (of_items[0].item.input, of_items[1].delta, of_items[2].input) == ("", PATCH, PATCH)
+    assert (of_items[4].item.arguments, of_items[5].delta) == ("", find["arguments"])
+
+    results = [{"type": f"{call['type']}_output", "call_id": call["call_id"], "output": "ok"} for call in (patch, find)]
+    for sent in (
+        {"input": [*question, patch, find, *results]},
+        {"input": results, "previous_response_id": first["id"]},
+    ):
+        assert coder.ask("/v1/responses", same | sent).status == 200
+        _, said, *answers = coder.seen.messages
+        assert [call["function"] for call in said["tool_calls"]] == [
+            {"name": "patch", "arguments": {"input": PATCH}},
+            {"name": "mcp__maps__find", "arguments": find["arguments"]},
+        ]
+        assert [answer["tool_call_id"] for answer in answers] == [patch["call_id"], find["call_id"]]
+
+
+def test_a_custom_tool_can_be_forced(coder):
+    sent = {"input": "Fix it", "tools": TOOLS, "tool_choice": {"type": "custom", "name": "patch"}}
+    assert [item["input"] for item in coder.ask("/v1/responses", sent).json["output"]] == [PATCH]
+
+
+def test_an_image_from_a_tool_does_not_end_the_chat(coder):
+    call = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look", "arguments": {}}}]}
+    blocks = [{"type": "image", "source": {}}, {"type": "tool_reference", "tool_name": "look"}]
+    histories = {
+        CHAT: [call, {"role": "tool", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
+        "/api/chat": [call, {"role": "tool", "images": ["AAAA"]}],
+        "/v1/messages?beta=true": [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look"}]},
+            *user([{"type": "tool_result", "tool_use_id": "a", "content": blocks}]),
+        ],
+        "/v1/responses": [
+            {"type": "function_call", "call_id": "a", "name": "look"},
+            {
+                "type": "function_call_output",
+                "call_id": "a",
+                "output": [{"type": "input_image", "image_url": "data:,"}],
+            },
+        ],
+    }
+    for path, history in histories.items():
+        sent = {"input" if path == "/v1/responses" else "messages": [*user("Look"), *history]}
+        assert coder.ask(path, sent, {"anthropic-beta": "not-invented-yet"}).status == 200
+        assert UNSEEN in str(coder.seen.messages[-1]["content"]), path
+    assert coder.ask("/v1/responses", {"input": user([{"type": "input_image"}])}).refusal == (400, "invalid_value")
+
+
+def test_an_unknown_field_is_logged_once_and_ignored(marker, caplog):
+    with caplog.at_level(logging.WARNING):
+        assert [marker.chat(A, temprature=2, web_search_options={}).text for _ in range(2)] == [A * 4] * 2
+    assert caplog.messages.count("the field 'temprature' is ignored; did you mean 'temperature'?") == 1
+
+
+def test_ollamas_client_with_a_union_in_a_function(marker):
+    def find(key: int | str):
+        """Finds it."""
+
+    assert ollama.Client(marker.url).chat("any", user(A), tools=[find], options={"num_predict": 1}).message.content == A
+
+
+def test_ollama_continues_a_last_answer_and_takes_0_for_no_limit(marker):
+    messages, wanted = [*user(A), {"role": "assistant", "content": '{"n":'}], {"const": {"n": 7}}
+    answer = ollama.Client(marker.url).chat("any", messages, format=wanted, options={"num_predict": 0})
+    assert (answer.message.content.strip(), answer.done_reason) == ("7}", "stop")
+
+
+def test_anthropics_request_that_only_warms_the_cache(marker):
+    sent = {"messages": user(A + "warm" * 100), "max_tokens": 0}
+    first, second = (marker.ask("/v1/messages", sent).json for _ in range(2))
+    assert first["stop_reason"] == "max_tokens" and second["usage"]["cache_read_input_tokens"] > 400
