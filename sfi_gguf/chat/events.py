@@ -92,6 +92,7 @@ class Result:
         divergence: Why less was cached than might have been. None if the prompt only adds to a cached text.
         sources: Up to three passages where the model looked, the best first. There are none on a GPU.
         parsed: The text as an instance of `json_schema`, if that is a class which the text fits.
+        reasoning_tokens: Those of `reply_tokens` up to the last piece of reasoning.
     """
 
     text: str
@@ -110,6 +111,7 @@ class Result:
     divergence: Divergence | None = None
     sources: tuple[Source, ...] = ()
     parsed: Any = None
+    reasoning_tokens: int = 0
 
     @property
     def prompt_speed(self) -> float:

@@ -138,3 +138,11 @@ def test_anthropics_request_that_only_warms_the_cache(marker):
     sent = {"messages": user(A + "warm" * 100), "max_tokens": 0}
     first, second = (marker.ask("/v1/messages", sent).json for _ in range(2))
     assert first["stop_reason"] == "max_tokens" and second["usage"]["cache_read_input_tokens"] > 400
+
+
+def test_reasoning_tokens_are_counted(agent, marker):
+    response, chat = agent.ask("/v1/responses", {"input": "Hi"}).json, agent.chat("Hi", max_tokens=64).json
+    counted = {"reasoning_tokens": 4}  # with both markers
+    assert response["usage"]["output_tokens"] == 7
+    assert response["usage"]["output_tokens_details"] == chat["usage"]["completion_tokens_details"] == counted
+    assert marker.chat(A).json["usage"]["completion_tokens_details"] == {"reasoning_tokens": 0}

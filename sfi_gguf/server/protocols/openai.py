@@ -216,6 +216,7 @@ class _Choices(Answer):
             "completion_tokens": n_reply,
             "total_tokens": n_prompt + n_reply,
             "prompt_tokens_details": {"cached_tokens": sum(first.cached_tokens for first in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in results)},
         }
 
     @abstractmethod

@@ -113,7 +113,7 @@ class ResponsesAnswer(BlockAnswer):
             "input_tokens": result.prompt_tokens,
             "input_tokens_details": {"cached_tokens": result.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": result.reply_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": result.reasoning_tokens},
             "total_tokens": result.prompt_tokens + result.reply_tokens,
         }
         response = self._response | {"status": "completed", "output": self.blocks, "usage": usage} | extras(result)
