@@ -104,7 +104,8 @@ SFI_API void sfi_set_cancel_flag(struct llama_context * ctx, int32_t * flag);
 // What a context takes, or would take if its model was loaded with `no_alloc`.
 SFI_API void sfi_get_footprint(struct llama_context * ctx, struct sfi_footprint * footprint);
 
-// llama_state_seq_save_file for sequence 0 and no tokens. It stops once `*cancel` is not 0. Returns the bytes, or 0.
+// llama_state_seq_save_file for sequence 0 and no tokens, to a new or empty file. It stops once `*cancel` is not 0.
+// Returns the bytes, or 0.
 SFI_API int64_t sfi_save_cache(struct llama_context * ctx, const char * path, const int32_t * cancel);
 
 // From a call with 1 to one with 0, a failed assertion on this thread makes a model or a context fail to load, where

@@ -10,7 +10,8 @@ namespace {
 
 thread_local int depth = 0;
 
-// Loading a model and making a context both catch exceptions, log them and return null.
+// Loading a model and making a context both catch exceptions, log them and return null. Where nothing can catch one (in
+// a destructor, or past C without unwind tables), and on any other thread, the process ends as it would have.
 void on_abort(const char * message) {
     if (depth > 0) {
         throw std::runtime_error(message);

@@ -14,7 +14,8 @@ namespace {
 
 class Writer : public llama_io_write_i {
   public:
-    Writer(const char * path, const int32_t * cancel) : file_(path, "wb"), cancel_(cancel) {}
+    // Not "wb": ext4 starts to flush a truncated file when it is closed, and deleting it then waits for the disk.
+    Writer(const char * path, const int32_t * cancel) : file_(path, "ab"), cancel_(cancel) {}
 
     void write(const void * data, size_t size) override {
         if (cancel_ && *cancel_) {

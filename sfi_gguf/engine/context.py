@@ -224,7 +224,7 @@ class Context:
         return int(llama_cpp.llama_state_seq_get_size(self.ctx, 0))
 
     def save(self, path: Path, cancel: Cancel | None = None) -> int:
-        """Streams the cache, so it is never in memory twice. Returns the bytes, or 0."""
+        """Streams the cache to a new or empty file, so it is never in memory twice. Returns the bytes, or 0."""
         return int(native.save_cache(self.ctx, os.fsencode(path), cancel))
 
     def load(self, path: Path, tokens: list[int], checkpoints: Checkpoints, first_sparse: int | None = None) -> int:

@@ -2,6 +2,7 @@
 
 import _thread
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -56,6 +57,9 @@ GROWING = FILLED + "[read([300] * n, pool) for n in range(500, model.n_ctx, 2500
 BRANCHING = FILLED + "assert [read([300] * 15400 + [301 + i] * 600, object()) for i in range(2)] == [0, 0]"
 CHATTING = """chats = [Conversation(model, max_tokens=1) for _ in range(4)]
     [chat.ask(words(1300, seed)) for seed, chat in enumerate(chats)]"""
+# Each turn leaves checkpoints of 16 MB, which soon outweigh all else.
+TALKING = """chats = [Conversation(model, max_tokens=1) for _ in range(4)]
+    [chat.ask(words(3, seed)) for seed, chat in enumerate(chats) for _ in range(8)]"""
 WIDE = {"n_head": 16, "n_head_kv": 16, "head_size": 128, "n_embd": 32}
 
 
@@ -63,7 +67,7 @@ WIDE = {"n_head": 16, "n_head_kv": 16, "head_size": 128, "n_embd": 32}
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "work", "free"),
-    [("llama", GROWING, 600), ("llama", BRANCHING, 800), ("gemma3", CHATTING, 380), ("qwen35", CHATTING, 300)],
+    [("llama", GROWING, 600), ("llama", BRANCHING, 800), ("gemma3", CHATTING, 380), ("qwen35", TALKING, 720)],
     ids=["growing", "branching", "windows", "recurrent"],
 )
 def test_the_peak_stays_within_what_was_free(tmp_path, monkeypatch, family, work, free):
@@ -71,10 +75,11 @@ def test_the_peak_stays_within_what_was_free(tmp_path, monkeypatch, family, work
     if family == "gemma3":
         keys["attention.sliding_window"] = 512
     if family == "qwen35":
-        monkeypatch.setattr(tiny_models, "_STATE", 512)
-        keys |= {"ssm.state_size": 512, "ssm.inner_size": 1024}
+        monkeypatch.setattr(tiny_models, "_STATE", 1024)
+        keys |= {"ssm.state_size": 1024, "ssm.inner_size": 2048}
     trained = 16384 if work == BRANCHING else 1 << 17
-    path = tiny_models.write_model(tmp_path / "m.gguf", family, n_ctx_train=trained, keys=keys, **WIDE)
+    shape = {"n_embd": 32} if work == TALKING else WIDE
+    path = tiny_models.write_model(tmp_path / "m.gguf", family, n_ctx_train=trained, keys=keys, **shape)
     done = subprocess.run(
         [sys.executable, "-c", PEAK % work, path, str(free * MB)],
         cwd=Path(tiny_models.__file__).parent,
@@ -154,6 +159,15 @@ def test_a_cancelled_write_stops_at_once(tiny, tmp_path):
         with backend.logged():
             assert (context.save(tmp_path / "a", Cancel(1)), (tmp_path / "a").stat().st_size) == (0, 0)
         assert context.save(tmp_path / "a", Cancel()) == (tmp_path / "a").stat().st_size > 100_000
+
+
+def test_a_draft_is_not_truncated_since_closing_it_would_then_wait_for_the_disk(tiny, tmp_path):
+    (draft := tmp_path / "draft").touch()
+    os.utime(draft, (0, 0))
+    with open_model(tiny()) as model, backend.logged():
+        model.complete("a", **QUICK).result()
+        slots(model)[0].context.save(draft, Cancel(1))
+    assert draft.stat().st_mtime == 0
 
 
 def test_ctrl_c_at_closing_ends_the_prompt_caches_write(tiny, tmp_path, monkeypatch, caplog):
