@@ -6,6 +6,7 @@ import inspect
 import logging
 import operator
 import os
+import secrets
 from collections.abc import Callable, Collection, Generator, Sequence
 from functools import partial, wraps
 from itertools import pairwise, takewhile
@@ -15,6 +16,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from sfi_gguf._llama_cpp import llama as upstream
+from sfi_gguf._llama_cpp.llama_cpp import LLAMA_DEFAULT_SEED
 from sfi_gguf.dropin.messages import Formatter, with_text
 from sfi_gguf.dropin.state import FORMAT_VERSION, check_state
 from sfi_gguf.dropin.turns import Turns
@@ -23,14 +25,17 @@ from sfi_gguf.engine.context import Context, DecodeError
 from sfi_gguf.engine.drafting import Drafting
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.engine.unused_gpu import notice_unused_gpu
-from sfi_gguf.engine.weights import catching_aborts
+from sfi_gguf.engine.weights import Weights, catching_aborts
 from sfi_gguf.errors import ModelError, StateError
-from sfi_gguf.models.check import check_metadata
+from sfi_gguf.models.check import check_metadata, check_model
 from sfi_gguf.models.header import read_header
+from sfi_gguf.models.ollama_only import naming_another_copy
 from sfi_gguf.policy import SfiConfig
 
 _log = logging.getLogger("sfi_gguf")
 _DEFAULT = SfiConfig()
+_RANDOM = (-1, LLAMA_DEFAULT_SEED)
+_LOAD_FAILURES = ("Failed to load model", "Failed to create llama_context")  # how upstream's messages start
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -69,6 +74,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
 
     n_tokens: int
     _sampler: Any
+    _seed: int
     _chat_formatter = Formatter
 
     reset = _in_turn(upstream.Llama.reset)
@@ -87,13 +93,21 @@ class Llama(upstream.Llama):  # type: ignore[misc]
             kwargs[name] = kwargs.get(name) or host.default_threads()
         self._sfi = sfi
         self._turns = Turns()
+        self._first_seed = secrets.randbits(31)  # of the completions, unless a seed is given
         self._prompt_is_next = False
         self._drafting: Drafting | None = None  # while `generate` runs
         with upstream.suppress_stdout_stderr(disable=kwargs.get("verbose", True)):
             backend.cpu_variant()  # llama.cpp would abort without one
         _check_file(Path(model_path), kwargs.get("kv_overrides") or ())
-        with catching_aborts():
-            super().__init__(os.fspath(model_path), **kwargs)
+        try:
+            with catching_aborts():
+                super().__init__(os.fspath(model_path), **kwargs)
+        except ValueError as error:
+            if not str(error).startswith(_LOAD_FAILURES):
+                raise
+            is_plain = not (kwargs.get("kv_overrides") or kwargs.get("vocab_only") or hasattr(self, "_model"))
+            cause = _why_not(Path(model_path)) if is_plain else None
+            raise ModelError(f"{error}: {cause or 'verbose=True shows the cause'}") from None
 
         if kwargs.get("n_gpu_layers") != 0 and not kwargs.get("vocab_only"):
             notice_unused_gpu()
@@ -203,17 +217,27 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         self.scores[:n_scores] = state.scores[:n_scores]
         self.input_ids[: len(tokens)] = tokens
         self.n_tokens, self._requires_eval = len(tokens), True
-        self.set_seed(state.seed)
+        self._seed = state.seed
+
+    def set_seed(self, seed: int) -> None:
+        """Set the random seed. -1 draws a new one."""
+        self._seed = seed
+        if seed in _RANDOM:
+            self._first_seed = secrets.randbits(31)
 
     def close(self) -> None:
         """Free the model."""
         if hasattr(self, "_stack"):  # __del__ also runs after a refused argument
-            with self._turns.take(urgent=True):
-                super().close()
+            self._turns.between_calls(super().close)
 
     def _create_completion(self, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
         self._check_open()
-        return self._turns.through(super()._create_completion(*args, **kwargs))
+        return self._turns.through(self._complete(*args, **kwargs))
+
+    def _complete(self, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
+        if self._seed in _RANDOM:  # each seed follows from the last, so a loaded state repeats what came after it
+            self._seed = self._first_seed
+        yield from super()._create_completion(*args, **kwargs)
 
     def _reply_to(self, tokens: Sequence[int], *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:
         self._check_open()
@@ -274,6 +298,16 @@ def _check_file(path: Path, overridden: Collection[str]) -> None:
     except (OSError, EOFError, ValueError):
         return
     check_metadata(path, header, overridden)
+
+
+def _why_not(path: Path) -> str | None:
+    """What `Model` would say of a file that did not load. Upstream only prints the cause, and only if verbose."""
+    try:
+        with naming_another_copy(path, check_model(path)), backend.logged():
+            Weights(path, no_alloc=True).close()
+    except ModelError as error:
+        return str(error)
+    return None
 
 
 def _with_upstreams_options(init: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import NamedTuple, TypeVar
 
@@ -31,6 +31,7 @@ class Turns:
         self._queue: deque[object] = deque()
         self._running: int | None = None  # a thread
         self._paused: _Paused | None = None
+        self._put_off: list[Callable[[], None]] = []  # until the running call ends
 
     @contextmanager
     def take(self, stream: object = None, *, urgent: bool = False) -> Iterator[None]:
@@ -41,7 +42,11 @@ class Turns:
             return
         try:
             self._wait(me, stream, urgent)
-            yield
+            try:
+                yield
+            finally:
+                while self._put_off:
+                    self._put_off.pop()()
         finally:
             with self._changed:
                 if self._running == me:
@@ -49,6 +54,11 @@ class Turns:
                     if stream is not None:
                         self._paused = _Paused(stream, me, time.monotonic() + PATIENCE)
                 self._changed.notify_all()
+
+    def between_calls(self, action: Callable[[], None]) -> None:
+        """From inside the running call, as in a callback or a signal handler, it is put off until that call ends."""
+        with self.take(urgent=True):
+            self._put_off.append(action)
 
     def through(self, stream: Generator[Item, Sent | None, None]) -> Generator[Item, Sent | None, None]:
         """Any thread may ask for the next item."""

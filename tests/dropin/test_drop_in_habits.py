@@ -105,6 +105,24 @@ def test_a_new_model_is_random_unless_it_has_a_seed(tiny, options, n_texts):
     assert len({text(llm(PROMPTS[0], max_tokens=24, temperature=1.5)) for llm in models}) == n_texts
 
 
+def test_a_loaded_state_repeats_its_replies_without_a_seed_too(tiny):
+    llm = llama_cpp.Llama(tiny(), n_threads=1, verbose=False)
+
+    def write():
+        return text(llm(PROMPTS[0], max_tokens=24, temperature=1.5))
+
+    seen = set()
+    for _ in range(2):
+        state, texts = llm.save_state(), [write(), write()]
+        llm.load_state(state)
+        assert [write(), write()] == texts
+        seen |= set(texts)
+    for _ in range(2):
+        llm.set_seed(-1)
+        seen.add(write())
+    assert len(seen) == 6
+
+
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize("n_prompt", [30, 200])
 def test_a_cached_prompt_gives_the_logits_of_a_cold_one_bit_for_bit(tiny, n_prompt, cache):
@@ -210,3 +228,10 @@ def test_closing_waits_for_the_step_that_is_running(llm):
         assert not threading.Event().wait(0.2) and not closed.done()
         may_go_on.set()
         assert text(reply.result(30))
+
+
+def test_closing_from_inside_a_call_takes_effect_when_it_ends(tiny, llm):
+    processors = [lambda _, scores: (llm.close(), scores)[-1]]
+    assert text(llm(PROMPTS[0], logits_processor=processors, **GREEDY)) == expected_texts(tiny)[0]
+    with pytest.raises(RuntimeError, match="the model is closed"):
+        llm(PROMPTS[0])

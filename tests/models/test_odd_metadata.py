@@ -34,8 +34,8 @@ def refused(path, cause):
 def test_a_count_that_makes_no_sense(folder, key):
     for value in [*BAD, (2**32 - 1, TYPES.UINT32)]:
         refused(write_odd(folder, "llama", {f"llama.{key}": value}), f"llama.{key}.* is ")
-    with pytest.raises(ModelError):  # some architectures have no heads, so there llama.cpp decides
-        open_model(write_odd(folder, "llama", {f"llama.{key}": (0, TYPES.UINT32)}))
+    # Some architectures have no heads, so there llama.cpp decides.
+    refused(write_odd(folder, "llama", {f"llama.{key}": (0, TYPES.UINT32)}), f"llama.{key}.* is |cannot load")
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,8 @@ def test_sentencepiece_without_byte_tokens(folder):
 
 def test_an_assertion_of_llama_cpps_is_an_error_too(folder):
     path = write_odd(folder, "llama", {"llama.expert_count": (99999, TYPES.UINT32)})
-    with pytest.raises(ModelError, match="n_expert <= LLAMA_MAX_EXPERTS"):
-        open_model(path)
-    with pytest.raises(ValueError, match="Failed to load"):
+    refused(path, "n_expert <= LLAMA_MAX_EXPERTS")
+    with pytest.raises(ValueError, match=r"^Failed to load model from file"):  # as apps know it from stock
         load(path)
 
 
