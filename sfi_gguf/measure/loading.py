@@ -1,5 +1,6 @@
 """Opens contexts for a measurement, refusing a depth that cannot fit before anything large is allocated."""
 
+import logging
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +13,7 @@ from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError, ModelError
 from sfi_gguf.kv.footprint import Footprints
 
+_log = logging.getLogger("sfi_gguf")
 _HEADROOM = 1 << 30  # bytes for Python, and the logits that are compared
 
 
@@ -25,8 +27,11 @@ def open_context(weights: Weights, config: ContextConfig, size: int, kv_type: st
 
 def check_memory(
     model: Path, config: ContextConfig, depth: int, kv_types: Iterable[str], n_gpu_layers: int = 0
-) -> None:
-    """Raises InputError where a context of each type would not fit, all at once."""
+) -> bool:
+    """Raises InputError where a context of each type would not fit, all at once.
+
+    Returns whether the weights must be `paged`, since they do not fit beside those contexts.
+    """
     gpus = backend.gpus() if n_gpu_layers else []
     if n_gpu_layers and not gpus:
         raise InputError("there is no GPU that this build can use; see `sfi-gguf check`, or leave -ngl out")
@@ -36,9 +41,14 @@ def check_memory(
     weights, available = found[0].weights, ram().available
     if any(gpu.integrated for gpu in gpus):
         host, available = host + on_gpu, available - weights.gpu
-    # Weights are mapped, so a model larger than memory runs.
     _check(depth, host, max(available - weights.host, available // 8) - _HEADROOM, "--depth")
     _check(depth, on_gpu, sum(gpu.free for gpu in gpus) - weights.gpu, "--depth or -ngl", " of the GPU")
+    return host > available - weights.host - _HEADROOM
+
+
+def warn_if_paged(paged: bool) -> None:
+    if paged:
+        _log.warning("the model barely fits in the free RAM, so it is read from its file and may be slow")
 
 
 def _check(depth: int, needed: int, free: int, flags: str, where: str = "") -> None:

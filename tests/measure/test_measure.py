@@ -13,7 +13,10 @@ from sfi_gguf.cli import eval as eval_command
 from sfi_gguf.cli.main import main
 from sfi_gguf.engine import native
 from sfi_gguf.engine.context import Context
-from sfi_gguf.measure import corpus
+from sfi_gguf.engine.host import Ram
+from sfi_gguf.engine.weights import llama_cpp
+from sfi_gguf.kv.footprint import Bytes, Footprints
+from sfi_gguf.measure import corpus, loading
 from sfi_gguf.measure.bench import report as bench_report
 from sfi_gguf.measure.bench import run as bench
 from sfi_gguf.measure.bench import shapes
@@ -98,7 +101,7 @@ def test_bench_and_eval_drive_a_context_as_a_chat_does(tiny, monkeypatch):
         return make_context(model, params, sfi)
 
     monkeypatch.setattr(native, "make_context", note)
-    monkeypatch.setattr(bench, "_in_own_process", lambda function, argument: function(argument))
+    monkeypatch.setattr(bench, "in_own_process", lambda function, argument: function(argument))
     with Model(tiny()) as model:
         model.complete("Hello", max_tokens=1).result()
     chats = made.pop()
@@ -106,6 +109,25 @@ def test_bench_and_eval_drive_a_context_as_a_chat_does(tiny, monkeypatch):
     assert made.pop() == chats
     assert main(["bench", str(tiny()), "--depth", "64", "-n", "4", "--rounds", "1"]) == 0
     assert made.pop() == chats
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_weights_that_do_not_fit_are_paged(tiny, monkeypatch, capsys, fits):
+    loads, load_model, measure = [], llama_cpp.llama_model_load_from_file, Footprints.measure
+
+    def note(path, params):
+        if not (params.no_alloc or params.vocab_only):
+            loads.append(params.use_extra_bufts)
+        return load_model(path, params)
+
+    monkeypatch.setattr(llama_cpp, "llama_model_load_from_file", note)
+    monkeypatch.setattr(Footprints, "measure", lambda *args: measure(*args)._replace(weights=Bytes(16 << 30, 0)))
+    monkeypatch.setattr(loading, "ram", lambda: Ram(64 << 30, (32 if fits else 16) << 30))
+    monkeypatch.setattr(bench, "in_own_process", lambda function, argument: function(argument))
+    monkeypatch.setattr(bench.machine, "read_bandwidth", lambda _: 1e10)
+    assert main(["eval", str(tiny()), "--depth", "1500", "--tasks", "prose", "--tokens", "4"]) == 0
+    assert main(["bench", str(tiny()), "--depth", "64", "-n", "4", "--rounds", "1", "--batch", "0"]) == 0
+    assert (set(loads), capsys.readouterr().err.count("may be slow")) == ({fits}, 0 if fits else 2)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from sfi_gguf.measure.bench import machine, stock_drafts
 from sfi_gguf.measure.bench.requests import MAKERS
 from sfi_gguf.measure.eval.estimates import looping
 from sfi_gguf.measure.eval.turns import Turns
-from sfi_gguf.measure.loading import check_memory
+from sfi_gguf.measure.loading import check_memory, warn_if_paged
 from sfi_gguf.models import check_model
 from sfi_gguf.policy import SfiConfig
 
@@ -60,9 +60,10 @@ def run(
     if longest <= 0:
         raise InputError("the model's context has no room for a question and such a reply; use a smaller -n")
     config = ContextConfig(sfi=SfiConfig(), n_threads=writing.threads)
-    check_memory(model, config, max(writing.depths), ["f16"] * 2)
+    paged = check_memory(model, config, max(writing.depths), ["f16"] * 2)  # each `Model` decides for itself
+    warn_if_paged(paged)
     depths = []
-    with backend.logged(), closing(Weights(model)) as weights:
+    with backend.logged(), closing(Weights(model, paged=paged)) as weights:
         all_tokens = weights.tokenize(text, special=False)
         for i, depth in enumerate(min(depth, longest) for depth in writing.depths):
 

@@ -14,7 +14,7 @@ from sfi_gguf.engine.config import ContextConfig
 from sfi_gguf.measure.bench import machine, timing
 from sfi_gguf.measure.bench.timing import Engine, Job, Timing
 from sfi_gguf.measure.eval.policies import AT_ANY_DEPTH
-from sfi_gguf.measure.loading import check_memory
+from sfi_gguf.measure.loading import check_memory, warn_if_paged
 from sfi_gguf.measure.process import in_own_process
 from sfi_gguf.models import check_model
 from sfi_gguf.policy import Kind, SfiConfig
@@ -69,8 +69,11 @@ def run(
     """The report that `--json` prints. `progress` hears what is running, and the share of the work that is done."""
     check_model(model)
     field = engines(benchmark.kv_types, benchmark.policies)
+    paged = False  # for all engines or none, so that their weights are alike
     for engine in field:
-        check_memory(model, benchmark.config(engine), max(benchmark.depths), [engine.kv_type], benchmark.gpu_layers)
+        config = benchmark.config(engine)
+        paged |= check_memory(model, config, max(benchmark.depths), [engine.kv_type], benchmark.gpu_layers)
+    warn_if_paged(paged)
     n_turns = benchmark.rounds * (len(benchmark.depths) * len(field) + len(STOCK))
     turns_done = itertools.count()
 
@@ -88,6 +91,7 @@ def run(
                         depth=depth,
                         config=benchmark.config(engine),
                         gpu_layers=benchmark.gpu_layers,
+                        paged=paged,
                         steps=benchmark.tokens,
                         seconds=benchmark.seconds,
                         batches=batches if turn == 0 and not engine.is_sparse else (),

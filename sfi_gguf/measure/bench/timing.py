@@ -49,6 +49,7 @@ class Job:
     depth: int
     config: ContextConfig
     gpu_layers: int = 0
+    paged: bool = False
     steps: int
     seconds: float  # a dense engine's steps are all alike, so it stops after this long
     batches: tuple[int, ...]  # prompt batches to time
@@ -78,7 +79,7 @@ def run(job: Job) -> Timing:
     n_ctx = job.depth + max([*job.batches, _QUESTION_TOKENS + job.steps + 2])
     with (
         backend.logged(),
-        closing(Weights(job.model, n_gpu_layers=job.gpu_layers)) as weights,
+        closing(Weights(job.model, n_gpu_layers=job.gpu_layers, paged=job.paged)) as weights,
         closing(open_context(weights, job.config, n_ctx, job.engine.kv_type)) as context,
         closing(plain_writer(weights, {})) as writer,
     ):

@@ -26,7 +26,7 @@ from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 from sfi_gguf.measure.eval.scorecard import Scorecard
 from sfi_gguf.measure.eval.trials import LONG_REPLY, SOURCES, Trials
 from sfi_gguf.measure.eval.turns import Turns
-from sfi_gguf.measure.loading import check_memory, open_context
+from sfi_gguf.measure.loading import check_memory, open_context, warn_if_paged
 from sfi_gguf.models import check_model
 from sfi_gguf.policy import SfiConfig, reading
 
@@ -67,7 +67,8 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     config = ContextConfig(
         sfi=roomy, n_threads=evaluation.threads, n_outputs=SCORED_BATCH, on_gpu=evaluation.gpu_layers != 0
     )
-    check_memory(model, config, n_ctx, [kv_type for kv_type, _ in caches], n_gpu_layers=evaluation.gpu_layers)
+    paged = check_memory(model, config, n_ctx, [kv_type for kv_type, _ in caches], n_gpu_layers=evaluation.gpu_layers)
+    warn_if_paged(paged)
 
     card = Scorecard()
     label, done, limit, total = "", 0, 0, 0
@@ -77,7 +78,11 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
         done = min(done + n_tokens, limit)
         progress(label, done / total)
 
-    with backend.logged(), closing(Weights(model, n_gpu_layers=evaluation.gpu_layers)) as weights, ExitStack() as stack:
+    with (
+        backend.logged(),
+        closing(Weights(model, n_gpu_layers=evaluation.gpu_layers, paged=paged)) as weights,
+        ExitStack() as stack,
+    ):
         probes = {}
         for name, is_sparse in caches:
             context = stack.enter_context(closing(open_context(weights, config, n_ctx, name)))
