@@ -10,7 +10,7 @@ from sfi_gguf.models.header import Header
 
 # By architecture, and then by billions of parameters, with those for images and sound.
 _REPOSITORIES: dict[str, dict[float, str]] = {
-    "gemma3": {0.27: "unsloth/gemma-3-270m-it"} | {n: f"ggml-org/gemma-3-{n}b-it" for n in (1, 4, 12, 27)},
+    "gemma3": {0.27: "ggml-org/gemma-3-270m-it"} | {n: f"ggml-org/gemma-3-{n}b-it" for n in (1, 4, 12, 27)},
     "gemma4": {
         5: "ggml-org/gemma-4-E2B-it",
         8: "ggml-org/gemma-4-E4B-it",
@@ -20,12 +20,13 @@ _REPOSITORIES: dict[str, dict[float, str]] = {
     },
     "gptoss": {n: f"ggml-org/gpt-oss-{n}b" for n in (20, 120)},
     "lfm2": {1.2: "LiquidAI/LFM2.5-1.2B-Thinking"},
-    "mistral3": {n: f"mistralai/Ministral-3-{n}B-Instruct-2512" for n in (3, 8, 14)}
+    "mistral3": {n: f"unsloth/Ministral-3-{n}B-Instruct-2512" for n in (3, 8, 14)}
     | {24: "unsloth/Mistral-Small-3.2-24B-Instruct-2506"},
     "qwen35": {n: f"unsloth/Qwen3.5-{n}B" for n in (0.8, 2, 4, 9, 27)},
     "qwen35moe": {35: "unsloth/Qwen3.5-35B-A3B", 122: "unsloth/Qwen3.5-122B-A10B"},
 }
 _NEAR = 1.35  # times
+_SEARCH = "search Hugging Face for the model's name and GGUF, and give what you find as user/repo"
 
 
 @contextmanager
@@ -37,7 +38,7 @@ def naming_another_copy(path: Path, header: Header) -> Iterator[None]:
         if not (path.parent.name == "blobs" and path.name.startswith("sha256-")):
             raise
         repository = _repository(header)
-        way_out = f"use {repository}-GGUF, from Hugging Face" if repository else "use a GGUF of it from Hugging Face"
+        way_out = f"use {repository}-GGUF, from Hugging Face" if repository else _SEARCH
         cause = str(error).rsplit("; ", 1)[0]
         raise ModelError(f"{cause}. Ollama has files of some models that only Ollama reads; {way_out}") from error
 

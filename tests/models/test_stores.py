@@ -165,15 +165,15 @@ def test_a_modelfile_gives_the_defaults(home, tiny):
         ("gemma4", 8.0, "ggml-org/gemma-4-E4B-it-GGUF"),
         ("gptoss", 20.9, "ggml-org/gpt-oss-20b-GGUF"),
         ("qwen35", 9.7, "unsloth/Qwen3.5-9B-GGUF"),
-        ("mistral3", 3.8, "mistralai/Ministral-3-3B-Instruct-2512-GGUF"),
+        ("mistral3", 3.8, "unsloth/Ministral-3-3B-Instruct-2512-GGUF"),
         ("lfm2", 1.17, "LiquidAI/LFM2.5-1.2B-Thinking-GGUF"),
-        ("lfm2", 9, "a GGUF of it from Hugging Face"),
+        ("lfm2", 9, "search Hugging Face"),
     ],
 )
 def test_a_file_that_only_ollama_reads_names_one_that_works(home, monkeypatch, arch, billions, way_out):
     create(home, write_model(home / "m.gguf", arch=arch))
     monkeypatch.setattr(check, "read_header", lambda path: replace(read_header(path), n_parameters=billions * 1e9))
-    with pytest.raises(ModelError, match=rf"cannot load .*only Ollama reads; use {re.escape(way_out)}"):
+    with pytest.raises(ModelError, match=rf"cannot load .*only Ollama reads; (use )?{re.escape(way_out)}"):
         open_model("m")
     with pytest.raises(ModelError, match=r"; try another model$"):
         open_model(home / "m.gguf")
