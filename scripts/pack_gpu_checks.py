@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import zipfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -40,6 +41,14 @@ def download_wheels(folder: Path, python: str) -> None:
         sys.exit(f"Could not download the wheels for Python {python}.")
 
 
+def slim(wheel: Path) -> None:
+    """ctest and cpack are over half of CMake's wheel, and a build needs neither."""
+    with zipfile.ZipFile(io.BytesIO(wheel.read_bytes())) as whole, zipfile.ZipFile(wheel, "w") as slimmed:
+        for member in whole.infolist():
+            if not member.filename.endswith(("/bin/ctest", "/bin/cpack")):
+                slimmed.writestr(member, whole.read(member))
+
+
 def upstream_files() -> dict[str, bytes]:
     """Unpatched, and without the vocabularies that are nearly all of the sdist."""
     out = ROOT / "build" / "native" / "upstream"
@@ -56,8 +65,9 @@ def built_vulkan() -> list[Path]:
 def pack(out: Path, python: str) -> None:
     listing = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT)
     ours = [name for name in listing.decode().split("\0") if (ROOT / name).is_file()]
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(out, "w:xz", preset=3) as archive:
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(out, "w:xz", preset=1) as archive:
         download_wheels(Path(folder), python)
+        slim(next(Path(folder).glob("cmake-*.whl")))
         for name in ours:
             archive.add(ROOT / name, f"{TOP}/{name}")
         for name, data in upstream_files().items():

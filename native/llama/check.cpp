@@ -49,7 +49,7 @@ struct Call {
 };
 
 constexpr sfi_selector kPlain{4, 0, kSelected, 1, 1, 1, false, 0}, kFull{4, 0, kSelected, 1, 1, 1, true, 0};
-constexpr sfi_selector kScouting{4, 0, kSelected, 0, 1, 1, false, 40};
+constexpr sfi_selector kScouting{4, 0, kSelected, 0, 1, 1, false, 60};
 
 // CUDA captures the second run, and replays it for the others. Each slow step pools the query of the call before it.
 constexpr Call kCalls[] = {

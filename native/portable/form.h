@@ -11,7 +11,7 @@ namespace sfi::portable {
 
 // The scout's code is the mean key of a span of rows, and it finds whole spans. With longer spans a lone fact drowns;
 // with shorter ones, grading them costs most of what a fast step saves.
-constexpr int kSpan = 4;
+constexpr int kSpan = 8;
 
 // Metal takes lists of such lengths. It also lets recent grow for this many steps in one graph.
 constexpr int kListStep = 256;

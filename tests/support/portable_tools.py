@@ -12,13 +12,13 @@ import numpy as np
 import reference
 from engine_tools import COMPUTE, Watched, _Tensor, load
 from kernel_runner import FAST, SLOW, Step
+from reference import SPAN
 
 import sfi_gguf
 from sfi_gguf.engine import native
 from sfi_gguf.policy import Kind
 
 ON_VULKAN = bool(os.environ.get("SFI_TEST_VULKAN"))
-SPAN = 4
 
 _base = ctypes.CDLL(str(next(sfi_gguf.llama_cpp._base_path.glob("*sfi-ggml-base.*"))))
 _op_name = ctypes.CFUNCTYPE(c_char_p, c_int)(("ggml_op_name", _base))

@@ -3,6 +3,7 @@
 import numpy as np
 
 FLOOR = 1e-30
+SPAN = 8  # rows that the portable scout grades together
 
 
 def logits(q, k, scale, softcap=0.0):
@@ -84,7 +85,7 @@ def scout_guesses(q, keys, n_candidates, *, scale, softcap=0.0, cuda=False):
 
 def span_grades(q, keys, echo, *, scale):
     """The portable scout's. q: [1][heads][d], keys: the candidates, echo: spans of them -> [KV heads][spans]"""
-    codes = keys.reshape(-1, 4, *keys.shape[1:]).mean(1)
+    codes = keys.reshape(-1, SPAN, *keys.shape[1:]).mean(1)
     is_echo = np.isin(np.arange(len(codes)), echo)
     shares = softmax(logits(q, codes, scale)[0] + is_echo)
     return shares.reshape(keys.shape[1], -1, len(codes)).max(1) + is_echo
