@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <mutex>
 #include <stdexcept>
+#include <string>
 
 namespace {
 
@@ -14,7 +15,9 @@ thread_local int depth = 0;
 // a destructor, or past C without unwind tables), and on any other thread, the process ends as it would have.
 void on_abort(const char * message) {
     if (depth > 0) {
-        throw std::runtime_error(message);
+        // It starts "FILE:LINE: ", and the folder that the file was built in tells a user nothing.
+        const std::string text = message;
+        throw std::runtime_error(text.substr(text.find_last_of("/\\", text.find(": ")) + 1));
     }
     std::fprintf(stderr, "%s\n", message);
 }

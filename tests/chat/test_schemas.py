@@ -106,9 +106,10 @@ def test_a_pattern_that_is_not_enforced_is_told_once(scripted, caplog):
 
 
 def test_a_count_that_is_too_high_to_enforce_is_told(scripted, caplog):
-    scripted(CHAT_TEMPLATE).render(json_schema=pattern("^a{1,2000}$"))
+    chat = scripted(CHAT_TEMPLATE + "{# a model that has told nothing yet #}")
+    chat.render(json_schema=pattern("^a{1,2000}$"))
     assert "is not enforced" not in caplog.text
-    scripted(CHAT_TEMPLATE).render(json_schema=pattern("^a{1,2001}$"))
+    chat.render(json_schema=pattern("^a{1,2001}$"))
     assert "is not enforced" in caplog.text
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import re
 from collections import Counter
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ _op_name = ctypes.CFUNCTYPE(c_char_p, c_int)(("ggml_op_name", _base))
 _buffer_name = ctypes.CFUNCTYPE(c_char_p, c_void_p)(("ggml_backend_buffer_name", _base))
 n_bytes = ctypes.CFUNCTYPE(c_size_t, c_void_p)(("ggml_nbytes", _base))
 _get = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_size_t, c_size_t)(("ggml_backend_tensor_get", _base))
-_KV_NAMES = (b"cache_k", b"cache_v", b"sfi_codes")
+_KV_NAME = re.compile(rb"(cache_[kv]|sfi_codes)_l\d+")
 _VIEWS = {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"}
 
 
@@ -176,7 +177,7 @@ class Counted(Traced):
     def on_node(self, op, node):
         self.n_ops += 1
         if op not in ("FLASH_ATTN_EXT", "SET_ROWS"):
-            sources = [source for source in node.src if source and base_of(source).name.startswith(_KV_NAMES)]
+            sources = [source for source in node.src if source and _KV_NAME.fullmatch(base_of(source).name)]
             self.n_bytes += sum(map(_dense_bytes, sources))
         return op == "FLASH_ATTN_EXT"
 
