@@ -23,19 +23,18 @@ ROOT = Path(__file__).resolve().parent.parent
 MAX_BYTES = 64 << 20
 TOP = "sfi-gguf"
 
-# To build, to run `check` and `bench`, and to run the CUDA op's tests. The rest of our dependencies would not fit.
+# To build, to run `check` and `bench`, and to run the CUDA op's tests. The readers of attachments would not fit too.
 WHEELS = """
-cmake ninja packaging pathspec pip scikit-build-core whatthepatch
-diskcache gguf jinja2 markdown-it-py markupsafe mdurl numpy platformdirs psutil pygments pyyaml rich tabulate tqdm
-typing-extensions
-hypothesis iniconfig pluggy pytest sortedcontainers
+cmake ninja pip scikit-build-core whatthepatch
+chardet diskcache gguf huggingface_hub jinja2 numpy platformdirs prompt_toolkit psutil rich tabulate tqdm
+hypothesis pytest
 """.split()  # noqa: SIM905
-BEFORE_3_11 = ["exceptiongroup", "tomli"]
+BEFORE_3_11 = ["exceptiongroup", "tomli"]  # pip reads markers for its own Python
 
 
 def download_wheels(folder: Path, python: str) -> None:
     tags = [f"--platform=manylinux{glibc}_{platform.machine()}" for glibc in ("_2_28", "_2_27", "_2_17", "2014")]
-    options = ["--quiet", "--no-deps", "--only-binary=:all:", f"--python-version={python}", *tags, "-d", str(folder)]
+    options = ["--quiet", "--only-binary=:all:", f"--python-version={python}", *tags, "-d", str(folder)]
     names = WHEELS + (BEFORE_3_11 if python == "3.10" else [])
     if subprocess.run([sys.executable, "-m", "pip", "download", *options, *names], check=False).returncode != 0:
         sys.exit(f"Could not download the wheels for Python {python}.")
