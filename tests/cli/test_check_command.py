@@ -68,6 +68,12 @@ def test_a_device_that_cannot_have_the_op_is_no_failure(portable_gives, capfd):
     assert re.search("runs as stock.*no list of rows", capfd.readouterr().out, re.DOTALL)
 
 
+def test_sources_are_not_scored_on_an_op_that_finds_none(tiny, capfd, monkeypatch):
+    monkeypatch.setenv("SFI_GGUF_OP", "portable")
+    assert main(["eval", str(tiny()), "--tasks", "sources"]) == 1
+    assert "only the CPU op finds sources" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("command", ["bench", "eval"])
 def test_gpu_layers_without_a_gpu_are_refused(tiny, capfd, command):
     assert main([command, str(tiny()), "--depth", "2500", "-ngl", "all"]) != 0

@@ -278,7 +278,7 @@ def test_eval_reports_every_task_on_a_real_model(smol, capsys):
         for policy, estimate in result["policies"].items()
     }
     assert {task for task, _, _ in values} == set(eval_command.TASKS)
-    for task in set(eval_command.TASKS) - {"long-reply"}:
+    for task in set(eval_command.TASKS) - {"long-reply", "sources"}:  # those two have measures of their own
         assert values[task, "on fast steps", "cut"] >= 0.5
         assert values[task, "on fast steps", "default"] == 0  # this depth fits its budget
     assert values["prose", "mean KL", "default"] < 0.01 < values["prose", "mean KL", "cut"]

@@ -16,7 +16,7 @@ ARCHITECTURES = (75, 86, 90, "120a")  # the code for 89 is that for 86
 def test_the_kernels_compile_and_link_without_spills():
     _, report = cuda_tools.build_with_nvcc(ARCHITECTURES)
     found = re.findall(r"Compiling entry function '(\w+)' for 'sm_(\w+)'\n.*\n\s*(.*)", report)
-    n_kernels = 2 * 4 + 5  # both sweeps for each pair of types, and the other stages
+    n_kernels = 2 * 4 + 5 + 1  # both sweeps for each pair of types, the other stages and the probe
     assert sorted(architecture for _, architecture, _ in found) == sorted(map(str, ARCHITECTURES * n_kernels))
     for kernel, architecture, usage in found:
         assert usage == "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", (kernel, architecture)

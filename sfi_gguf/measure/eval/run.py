@@ -60,6 +60,9 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     chosen = [policy for name in evaluation.policies for policy in policies.named(name, evaluation.depth)]
     if evaluation.gpu_layers or native.forces_portable():  # these read densely, so they share dense attention's cache
         chosen = [replace(policy, config=replace(policy.config, sparse_reading=False)) for policy in chosen]
+        evaluation = replace(evaluation, tasks=tuple(task for task in evaluation.tasks if task != SOURCES))
+        if not evaluation.tasks:
+            raise InputError("only the CPU op finds sources; leave out -ngl and SFI_GGUF_OP, or choose other --tasks")
     caches = dict.fromkeys(policy.cache for policy in [policies.DENSE, *chosen])
     n_ctx = _context_length(model, evaluation)
     most = max(policy.config.selected(n_ctx) for policy in chosen)
