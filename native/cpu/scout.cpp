@@ -12,19 +12,13 @@ using namespace simd;
 
 namespace {
 
-// Grades stand for shares of the held rows' attention from e^-12 to e^4.
-constexpr float kGradesPerNat = 16.0f;
-constexpr float kMiddleGrade  = -4.0f; // in nats
+constexpr float kMiddleGrade = kLeastShare + float(kGrades / 2) / kGradesPerNat; // in nats
 constexpr int   kLowest = Tally::kLowest, kHighest = Tally::kHighest;
 
 // One row's grade in this many is counted.
 constexpr int kSample = 16;
 
-// In units of the norm of a query's weights, which is about the spread of its logits in a block. A code hides more from
-// a sharp query, so its guesses are raised by kDoubt. Without that, the heads that look facts up miss them.
-constexpr float kDoubt = 1.2f;
-
-// In the same units. A fact that is looked up is a lone row far above its block's mean: at 3.5, such blocks are missed.
+// In kDoubt's units. A fact that is looked up is a lone row far above its block's mean: at 3.5, such blocks are missed.
 constexpr float kReach = 7.0f;
 
 // Of the mean weight.

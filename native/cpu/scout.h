@@ -2,6 +2,7 @@
 // the best guesses in the layer are read, whichever heads they belong to.
 #pragma once
 
+#include "op/scout.h"
 #include "softmax.h"
 
 namespace sfi::cpu {
@@ -28,7 +29,7 @@ struct CodedQuery {
 // Counts of grades, from all threads. A grade is a guessed share of attention, on a logarithmic scale in a byte.
 class Tally {
   public:
-    static constexpr int kLowest = -128, kHighest = 127, kGrades = 256;
+    static constexpr int kLowest = -kGrades / 2, kHighest = kGrades / 2 - 1;
 
     Tally(int n_threads, Arena & arena) : counts_(arena.take<int32_t>(size_t(n_threads) * kGrades)) {}
 

@@ -20,8 +20,7 @@ ggml_tensor * slices(ggml_context * context, ggml_tensor * t, int first, int n) 
                                                          t->nb[2], t->nb[3], first * t->nb[3]));
 }
 
-} // namespace
-
+// Flash attention over a list of rows for each KV head. `rows` and `mask` are [n_head_kv][n] and [n_head_kv][1][1][n].
 // Upstream's op has one list for each slice, so the KV heads go on that axis. But slices share their sink logits, so a
 // model that has those takes a call for each KV head.
 ggml_tensor * attend_to_rows(ggml_context * context, const Shape & s, ggml_tensor * q, ggml_tensor * k, ggml_tensor * v,
@@ -47,6 +46,8 @@ ggml_tensor * attend_to_rows(ggml_context * context, const Shape & s, ggml_tenso
     }
     return ggml_reshape_1d(context, out, s.n_head * s.d_v);
 }
+
+} // namespace
 
 ggml_tensor * Layer::build() const {
     if (form.kind == SFI_STEP_SLOW) {

@@ -13,10 +13,6 @@ namespace sfi::portable {
 // A layer adds at most this many tensors to a graph.
 constexpr int count_tensors(int n_head_kv) { return 192 + 12 * n_head_kv; }
 
-// Flash attention over a list of rows for each KV head. `rows` and `mask` are [n_head_kv][n] and [n_head_kv][1][1][n].
-ggml_tensor * attend_to_rows(ggml_context * context, const Shape & s, ggml_tensor * q, ggml_tensor * k, ggml_tensor * v,
-                             ggml_tensor * sink_logits, ggml_tensor * rows, ggml_tensor * mask);
-
 // A GPU would sum in f16, and some models' unscaled logits overflow that.
 inline ggml_tensor * exact_product(ggml_context * context, ggml_tensor * keys, ggml_tensor * queries) {
     ggml_tensor * x = ggml_mul_mat(context, keys, queries);

@@ -109,7 +109,7 @@ class _Reader:
         if skipped.keys() == set(names):
             raise skipped[names[0]]
         if listed := [f"{read.label(name)} ({error.kind})" for name, error in skipped.items()]:
-            _log.warning("skipped %s%s", ", ".join(listed[:3]), f" and {len(listed) - 3:,} more" * (len(listed) > 3))
+            _log.warning("skipped %s", read.first_few(listed))
 
     def _read_all(self, name: str, files: list[str], skipped: Counter[str]) -> None:
         n_read, failures = 0, []

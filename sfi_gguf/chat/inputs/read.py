@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import BinaryIO, NamedTuple
 
@@ -65,11 +65,14 @@ def extract(data: bytes, name: str, encoding: str | None = None, *, may_be_binar
     return Extracted(body, 1 + len(text) - len(body), guessed)
 
 
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
 def tell_guesses(encodings: dict[str, str | None]) -> None:
     if guesses := [f"{name} as {encoding}" for name, encoding in encodings.items() if encoding]:
-        more = f" and {len(guesses) - 3:,} more" * (len(guesses) > 3)
         way_out = "if that is wrong, give --encoding (encoding=), which is utf-8 for UTF-8 with a broken byte"
-        _log.warning("read %s%s; %s", ", ".join(guesses[:3]), more, way_out)
+        _log.warning("read %s; %s", first_few(guesses), way_out)
 
 
 def label(name: str) -> str:

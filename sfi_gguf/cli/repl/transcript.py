@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from sfi_gguf.chat.conversation import Conversation
 from sfi_gguf.chat.document import Document
+from sfi_gguf.chat.inputs.read import first_few
 
 MARK = "<!-- A chat from sfi-gguf -->"
 _MOST_NAMED = 5
@@ -16,8 +17,7 @@ def turns(conversation: Conversation) -> Iterator[tuple[str, list[Document], str
 
 
 def names(documents: Sequence[Document]) -> str:
-    more = f" and {len(documents) - _MOST_NAMED:,} more" * (len(documents) > _MOST_NAMED)
-    return ", ".join(document.name for document in documents[:_MOST_NAMED]) + more
+    return first_few([document.name for document in documents], _MOST_NAMED)
 
 
 def markdown(conversation: Conversation) -> str:
