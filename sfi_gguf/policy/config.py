@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 MAX_DRAFT = 15
 _MAX_ROWS = 1 << 24
@@ -23,19 +24,18 @@ _RANGES = {
     "draft": (0, MAX_DRAFT),
 }
 _ROWS_PER_SELECTED, _ROWS_PER_SCOUTED, _MIN_SCOUTED = 16, 16, 256
-_WITHOUT_SCOUT = {"min_selected": 1536, "max_selected": 4096, "min_span": 16, "max_span": 64, "pool": 16, "scout": 0}
-
-
-class _Tuned(int):
-    """A default that goes with the scout. It tells such a field from one that was given the same number."""
+_WITH_SCOUT = {"min_selected": 1024, "max_selected": 1024, "min_span": 96, "max_span": 192, "pool": 0}
+_WITHOUT_SCOUT = {"min_selected": 1536, "max_selected": 4096, "min_span": 16, "max_span": 64, "pool": 16}
+_LIMITS = (("min_selected", "max_selected"), ("min_span", "max_span"))
+_BY_SCOUT: Any = None  # stands for the default in one of the two tables above
 
 
 @dataclass(frozen=True, kw_only=True)
 class SfiConfig:
     """Which KV rows a fast step reads, and when a slow step chooses them again.
 
-    The defaults of `min_selected`, `max_selected`, `min_span`, `max_span` and `pool` are tuned for the scout. With
-    `scout=0` they are 1536, 4096, 16, 64 and 16. Giving any of them means `scout=0`, unless you give `scout` too.
+    The defaults of `min_selected`, `max_selected`, `min_span`, `max_span` and `pool` are 1024, 1024, 96, 192 and 0.
+    With `scout=0` they are 1536, 4096, 16, 64 and 16. A default limit gives way to a given one that it would cross.
 
     Attributes:
         sink: The first rows, always read.
@@ -59,14 +59,14 @@ class SfiConfig:
 
     sink: int = 4
     recent: int = 256
-    min_selected: int = _Tuned(1024)
-    max_selected: int = _Tuned(1024)
-    min_span: int = _Tuned(96)
-    max_span: int = _Tuned(192)
+    min_selected: int = _BY_SCOUT
+    max_selected: int = _BY_SCOUT
+    min_span: int = _BY_SCOUT
+    max_span: int = _BY_SCOUT
     echo: int = 256
-    scout: int = _Tuned(2048)
+    scout: int = 2048
     look_ahead: int = 16
-    pool: int = _Tuned(0)
+    pool: int = _BY_SCOUT
     queries: int = 4
     refine: bool = False
     sparse: bool = True
@@ -74,36 +74,25 @@ class SfiConfig:
     draft: int = MAX_DRAFT
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            value = getattr(self, name)
+        fields = self.__dict__
+        defaults = _WITH_SCOUT if self.scout else _WITHOUT_SCOUT
+        unset = {name: value for name, value in defaults.items() if fields[name] is _BY_SCOUT}
+        fields.update(unset)
+        for name, (least, most) in _RANGES.items():
+            value = fields[name]
             if not isinstance(value, int) or isinstance(value, bool):
                 raise TypeError(f"{name} must be an int, not {value!r}")
-            if not low <= value <= high:
-                raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+            if not least <= value <= most:
+                raise ValueError(f"{name} must be from {least} to {most}, not {value}")
         for name in ("refine", "sparse", "sparse_reading"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        self._fill_defaults()
-        for name in ("selected", "span"):
-            low, high = getattr(self, f"min_{name}"), getattr(self, f"max_{name}")
-            if low > high:
-                raise ValueError(f"min_{name} ({low}) must not exceed max_{name} ({high})")
-
-    def _fill_defaults(self) -> None:
-        fields = self.__dict__
-        unset = {name for name in _WITHOUT_SCOUT if isinstance(fields[name], _Tuned)}
-        if self.scout == 0 or ("scout" in unset and len(unset) < len(_WITHOUT_SCOUT)):
-            fields.update({name: _WITHOUT_SCOUT[name] for name in unset})
-        if "scout" not in unset:  # replace(config, scout=0) must not make two limits cross
-            for low, high in (("min_selected", "max_selected"), ("min_span", "max_span")):
-                if fields[low] > fields[high] and unset & {low, high}:
-                    fields[low] = fields[high] = fields[high if low in unset else low]
-
-    def __setstate__(self, state: dict[str, int]) -> None:
-        """A field that a pickle lacks is of a part that its configuration did not have."""
-        self.__dict__.update({"queries": 1, "scout": 0, "sparse_reading": True, "draft": 0, **state})
-        if "draft" not in state and self != self.paper():  # drafts change at most the rounding
-            self.__dict__["draft"] = MAX_DRAFT
+            if not isinstance(fields[name], bool):
+                raise TypeError(f"{name} must be True or False, not {fields[name]!r}")
+        for low, high in _LIMITS:
+            if fields[low] <= fields[high]:
+                continue
+            if low not in unset and high not in unset:
+                raise ValueError(f"{low} ({fields[low]}) must not exceed {high} ({fields[high]})")
+            fields[low] = fields[high] = fields[high if low in unset else low]
 
     @classmethod
     def paper(cls) -> SfiConfig:

@@ -63,7 +63,7 @@ def test_stats_count_the_rows_that_the_scout_finds(tiny):
 
 
 def test_stats_count_the_rows_read_and_outlive_the_model(tiny):
-    llm = load(tiny(), sfi=SfiConfig(recent=16, min_selected=24, max_selected=24, echo=0))
+    llm = load(tiny(), sfi=SfiConfig(recent=16, min_selected=24, max_selected=24, echo=0, scout=0))
     llm.eval(PROMPT)
     for token in PROMPT[:3]:
         llm.eval([token])

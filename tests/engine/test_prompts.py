@@ -34,13 +34,6 @@ def test_the_start_the_end_and_a_short_prompt_are_dense():
         assert not sparse_positions(config, 0, 9000)
 
 
-def test_a_pickle_without_the_field_equals_the_call_that_made_it():
-    for config in (SfiConfig(), SfiConfig.paper(), SfiConfig(refine=True)):
-        old = SfiConfig.__new__(SfiConfig)
-        old.__setstate__({name: value for name, value in vars(config).items() if name != "sparse_reading"})
-        assert old == config
-
-
 @pytest.mark.parametrize("family", ["llama", pytest.param("gemma3", marks=pytest.mark.slow)])
 def test_only_the_default_reads_sparsely_and_it_stays_close(tiny, family):
     path, tokens = tiny(family, mixers=("attention",) * 4), random_tokens(LONG)

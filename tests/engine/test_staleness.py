@@ -157,7 +157,7 @@ def test_a_refused_token_leaves_no_plan_behind(tiny):
 
 
 def test_the_first_selection_of_a_reply_pools_the_prompts_last_queries(tiny):
-    paper = sfi_gguf.SfiConfig(recent=16, min_selected=30, max_selected=30, echo=0, look_ahead=0, refine=True)
+    paper = sfi_gguf.SfiConfig(recent=16, max_selected=30, echo=0, look_ahead=0, refine=True, scout=0)
     llm = load(tiny(), Watched, sfi=paper, n_batch=64)
     llm.eval(random_tokens(197))  # its last 16 tokens span two batches
     prompt = [np.concatenate([call.q for call in llm.calls if call.layer == layer]) for layer in (0, 1)]

@@ -172,7 +172,7 @@ def test_compared_policies_have_the_budgets_that_they_claim():
 
 
 def test_questions_after_one_earlier_turn_share_it_and_get_the_same_logits(tiny):
-    config = SfiConfig(min_selected=32, max_selected=32, recent=16, echo=16)
+    config = SfiConfig(min_selected=32, max_selected=32, recent=16, echo=16, scout=0)
     prompt, reply, first, second = np.split(np.random.default_rng(0).integers(10, 200, 350), [300, 310, 330])
     evaluated = []
     probe = open_probe(tiny(), config, on_tokens=evaluated.append)

@@ -65,7 +65,7 @@ def model(gpu, tiny):
 )
 def test_steps_on_a_gpu_give_the_cpus_logits(model, family, options, kernel):
     """Every candidate is selected, so that no near tie can part the two."""
-    sfi = sfi_gguf.SfiConfig(recent=16, min_selected=229, max_selected=229, echo=0, min_span=30, max_span=30)
+    sfi = sfi_gguf.SfiConfig(recent=16, max_selected=229, echo=0, min_span=30, max_span=30, scout=0)
     ours = model(family, sfi=sfi, **options)
     on_cpu = model(family, sfi=sfi, **options | {"n_gpu_layers": 0, "op_offload": False})
     tokens = random_tokens(262)  # past row 256, where the graph is built again
@@ -137,7 +137,7 @@ def test_a_step_runs_beside_its_cache_and_neither_allocates_nor_moves_it(gpu, mo
 
 def test_known_tokens_take_their_steps_beside_a_gpu_and_on_it(gpu, tiny):
     """As in `eval -ngl`. Every candidate is selected."""
-    sfi = sfi_gguf.SfiConfig(recent=16, min_selected=229, max_selected=229, echo=0, min_span=64, max_span=64)
+    sfi = sfi_gguf.SfiConfig(recent=16, max_selected=229, echo=0, min_span=64, max_span=64, scout=0)
     tokens = random_tokens(300)
 
     def steps(**options):

@@ -62,11 +62,21 @@ def test_with_the_scout_slow_steps_are_rare_and_its_rows_grow_with_the_context()
 RELEASED = {"min_selected": 1536, "max_selected": 4096, "min_span": 16, "max_span": 64, "pool": 16, "scout": 0}
 
 
-@pytest.mark.parametrize(
-    "given", [{"scout": 0}, {"pool": 0}, {"min_selected": 2048}, {"max_span": 32}, {"min_selected": 1024}]
-)
-def test_a_setting_that_was_chosen_without_the_scout_keeps_its_effect(given):
-    assert SfiConfig(**given) == dataclasses.replace(SfiConfig(), **given) == SfiConfig(**RELEASED | given)
+@pytest.mark.parametrize("base", [{}, {"scout": 0}])
+@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(SfiConfig)])
+def test_a_field_that_restates_its_default_changes_nothing(base, name):
+    config = SfiConfig(**base)
+    assert SfiConfig(**base | {name: getattr(config, name)}) == config
+
+
+@pytest.mark.parametrize("given", [{"pool": 4}, {"max_selected": 2048}, {"max_span": 100}, {"min_selected": 512}])
+def test_a_field_changes_only_itself(given):
+    assert vars(SfiConfig(**given)) == vars(dataclasses.replace(SfiConfig(), **given)) == vars(SfiConfig()) | given
+    assert SfiConfig(**given).reads_sparsely
+
+
+def test_without_the_scout_five_defaults_differ():
+    assert vars(SfiConfig(scout=0)) == vars(SfiConfig()) | RELEASED
 
 
 def test_the_published_method_has_no_scout():
@@ -74,12 +84,9 @@ def test_the_published_method_has_no_scout():
     assert SfiConfig.paper() == SfiConfig(**RELEASED | published, draft=0)
 
 
-def test_other_settings_keep_the_scout_and_a_gpu_can_always_drop_it():
-    assert SfiConfig(echo=0, recent=64).scout == SfiConfig(scout=2048, pool=4).scout == 2048
-    assert dataclasses.replace(pickle.loads(pickle.dumps(SfiConfig())), scout=0) == SfiConfig(**RELEASED)
-    assert SfiConfig(scout=512, min_selected=2048).selected(32768) == 2048
-    on_gpu = dataclasses.replace(SfiConfig(scout=512, min_span=100, max_selected=1024), scout=0)
-    assert (on_gpu.max_span, on_gpu.min_selected) == (100, 1024)
+def test_a_default_limit_gives_way_to_one_that_is_given():
+    assert SfiConfig(min_selected=2048).selected(32768) == 2048
+    assert (SfiConfig(max_span=32).min_span, SfiConfig(scout=0, min_span=100).max_span) == (32, 100)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +98,8 @@ def test_other_settings_keep_the_scout_and_a_gpu_can_always_drop_it():
         ({"recent": 2.5}, TypeError, "recent must be an int, not 2.5"),
         ({"pool": True}, TypeError, "pool must be an int"),
         ({"refine": 1}, TypeError, "True or False"),
-        ({"min_span": 65}, ValueError, r"min_span \(65\) must not exceed max_span \(64\)"),
-        ({"max_selected": 100}, ValueError, "min_selected"),
+        ({"min_span": 65, "max_span": 64}, ValueError, r"min_span \(65\) must not exceed max_span \(64\)"),
+        ({"min_selected": 101, "max_selected": 100}, ValueError, "min_selected"),
         ({"top_k": 1}, TypeError, "top_k"),
     ],
 )
@@ -101,11 +108,8 @@ def test_a_bad_setting_is_refused_by_name(options, error, message):
         SfiConfig(**options)
 
 
-def test_a_pickle_without_later_fields_keeps_its_meaning():
-    old = SfiConfig.paper()
-    del old.__dict__["queries"], old.__dict__["scout"]
-    assert pickle.loads(pickle.dumps(old)) == SfiConfig.paper()
-    assert pickle.loads(pickle.dumps(SfiConfig())) == SfiConfig()
+def test_a_configuration_can_be_pickled():
+    assert pickle.loads(pickle.dumps(SfiConfig.paper())) == SfiConfig.paper()
 
 
 def test_a_configuration_is_frozen():

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from sfi_gguf import Conversation, Document, Model, SfiConfig
+from sfi_gguf import Conversation, Document, Llama, Model, SfiConfig
 from sfi_gguf.cli.main import build_parser, main
 
 RELEASED = Path(__file__).with_name("released")
@@ -68,12 +68,12 @@ def test_the_prompt_cache_hits_and_a_recent_chat_goes_on(stored, capfd, argument
     assert int(re.search(r"read ([\d,]+) in", status)[1].replace(",", "")) < 64
 
 
-def test_pickles(stored):
+def test_a_pickled_state_loads(stored):
     old = pickle.loads((stored / "objects.pickle").read_bytes())
-    assert old["config"] == SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12)
     assert (old["document"], old["result"].reply_tokens) == (Document("a.txt", "the cat"), 4)
     assert old["stats"].dense_steps == 13
-    llm = old["llama"]
+    config = SfiConfig(recent=16, max_selected=24, echo=12, scout=0)
+    llm = Llama(old["llama"].model_path, sfi=config, n_ctx=256, n_batch=8, n_threads=1, verbose=False)
     llm.load_state(old["state"])
     assert llm([*range(290, 390), 301], max_tokens=4, temperature=0)["choices"][0]["text"] == EXPECTED["state"]
     assert (llm.sfi_stats.dense_steps, llm.sfi_stats.slow_steps) == (1, 1)

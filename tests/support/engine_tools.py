@@ -22,7 +22,7 @@ from sfi_gguf.kv.slots import Slot
 from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 
 # Small enough that a tiny model's 200 tokens outgrow the budget.
-SMALL = SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, min_span=4, max_span=9)
+SMALL = SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, min_span=4, max_span=9, scout=0)
 SCOUTING = replace(SMALL, scout=16)
 COMPUTE = 16  # the flag of a ggml node that is not skipped
 
