@@ -21,6 +21,8 @@ set(CMAKE_INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
 set(GIT_EXE OFF)
 set(LLAMA_BUILD_NUMBER 0)
 set(LLAMA_BUILD_COMMIT sfi-gguf)
+# native/llama/decode.cpp lends ggml its threads. OpenMP ends the process where it cannot start one.
+set(GGML_OPENMP OFF CACHE BOOL "" FORCE)
 # GNU-unique symbols are shared across a whole process, so also with a stock llama.cpp.
 add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-gnu-unique>)
 

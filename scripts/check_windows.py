@@ -17,7 +17,7 @@ from check_release import ROOT, ask_about_notes, expect, run
 
 TOOLS = "x86_64-w64-mingw32"
 PYTHON = "3.11"
-RUNTIME = ("libstdc++-6.dll", "libgcc_s_seh-1.dll", "libwinpthread-1.dll", "libgomp-1.dll")
+RUNTIME = ("libstdc++-6.dll", "libgcc_s_seh-1.dll", "libwinpthread-1.dll")
 # An assertion that fails while a model loads has to unwind through three DLLs.
 REFUSAL = """
 import sys; sys.path.append(sys.argv[1])

@@ -63,6 +63,8 @@ std::optional<Product> product_of(const ggml_tensor * node) {
                    static_cast<float *>(node->data)};
 }
 
+bool takes_product(const ggml_tensor * node) { return product_of(node).has_value(); }
+
 } // namespace
 
 void ggml_compute_forward_sfi_attn(const ggml_compute_params * compute, ggml_tensor * dst) {
@@ -95,4 +97,9 @@ void ggml_sfi_wait_while(const void * word, int value, void (*relax)()) {
 
 void ggml_sfi_wake_waiters() { wake_waiters(); }
 
-const char * ggml_sfi_kernel_name() { return kernel_name(); }
+void * ggml_sfi_get_proc_address(const char * name) {
+    if (std::strcmp(name, "ggml_sfi_kernel_name") == 0) {
+        return reinterpret_cast<void *>(kernel_name);
+    }
+    return std::strcmp(name, "ggml_sfi_takes_product") == 0 ? reinterpret_cast<void *>(takes_product) : nullptr;
+}

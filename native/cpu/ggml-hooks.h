@@ -23,7 +23,8 @@ bool ggml_sfi_product_work_size(int n_threads, const struct ggml_tensor * dst, s
 void ggml_sfi_wait_while(const void * word, int value, void (*relax)(void));
 void ggml_sfi_wake_waiters(void);
 
-const char * ggml_sfi_kernel_name(void);
+// What libllama may ask of this variant, or null: see native/llama/device.h.
+void * ggml_sfi_get_proc_address(const char * name);
 
 #ifdef __cplusplus
 }

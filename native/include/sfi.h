@@ -13,6 +13,7 @@
 extern "C" {
 #endif
 
+struct llama_batch;
 struct llama_context;
 struct llama_context_params;
 struct llama_model;
@@ -57,14 +58,15 @@ struct sfi_peak {
 };
 
 struct sfi_status {
-    int64_t steps[3];     // by sfi_step_kind; a dense batch counts as one
-    int64_t rows_read;    // by steps, those taken back too, in the mean KV head of a global layer
-    int64_t rows_total;   // that dense attention would have read in those steps
-    int64_t state_bytes;  // at most: the packed rows, the codes, their index and the scratch
-    int64_t row_bytes;    // of K and V in all global layers, for one row
-    int32_t last_kind;    // of the last step
-    int32_t recent_start; // of the current selection
-    int32_t scattered;    // rows are not in position order, so every step is dense
+    int64_t steps[3];       // by sfi_step_kind; a dense batch counts as one
+    int64_t rows_read;      // by steps, those taken back too, in the mean KV head of a global layer
+    int64_t rows_total;     // that dense attention would have read in those steps
+    int64_t state_bytes;    // at most: the packed rows, the codes, their index and the scratch
+    int64_t row_bytes;      // of K and V in all global layers, for one row
+    int32_t last_kind;      // of the last step
+    int32_t recent_start;   // of the current selection
+    int32_t scattered;      // rows are not in position order, so every step is dense
+    int32_t inexact_drafts; // a batch of steps rounds otherwise than single ones
 };
 
 // Bytes in host memory, then on GPUs.
@@ -96,6 +98,9 @@ SFI_API int32_t sfi_get_gpu(int32_t index, struct sfi_gpu * gpu);
 
 // For benchmarks: the bytes a second that the first of them reads from its memory, or 0.
 SFI_API double sfi_measure_gpu_bandwidth(void);
+
+// llama_decode and llama_synchronize, for any context. The threads last, and running out of memory is a status.
+SFI_API int32_t sfi_decode(struct llama_context * ctx, const struct llama_batch * batch);
 
 // A decode on the CPU stops at the next node once `*flag` is not 0. Null removes the flag. A callback into Python
 // would wait for the interpreter lock at every node.

@@ -46,7 +46,7 @@ const char * attach(llama_context & ctx, const sfi_options & options) {
         move_to_huge_pages(*cache);
     }
     try {
-        ctx.set_sfi(std::make_shared<sfi::Context>(*cache, options, no_alloc));
+        ctx.set_sfi(std::make_shared<sfi::Context>(*cache, options, no_alloc, !ctx.get_model().devices.empty()));
         ctx.sched_reserve();
     } catch (const sfi::Declined & declined) {
         return declined.reason;

@@ -16,9 +16,10 @@ constexpr sfi_plan kDense{};
 
 } // namespace
 
-Context::Context(llama_kv_cache & cache, const sfi_options & options, bool no_alloc) :
+Context::Context(llama_kv_cache & cache, const sfi_options & options, bool no_alloc, bool has_gpu) :
     cache_(cache),
     options_(options),
+    has_gpu_(has_gpu),
     layers_(no_alloc),
     planner_(std::clamp<int>(options.largest.n_selected, 0, int(cache.get_size()))) {}
 

@@ -15,9 +15,12 @@ namespace sfi {
 class Context {
   public:
     // `cache` holds the global layers, and outlives this. With `no_alloc` it is only there to be measured.
-    Context(llama_kv_cache & cache, const sfi_options & options, bool no_alloc);
+    Context(llama_kv_cache & cache, const sfi_options & options, bool no_alloc, bool has_gpu);
 
     const sfi_options & options() const { return options_; }
+
+    // That form has far more nodes, and llama.cpp reserves some 20 KB of addresses for each that a graph may have.
+    bool may_be_portable() const { return has_gpu_ || options_.portable; }
 
     int max_selected() const { return planner_.max_selected(); }
 
@@ -43,6 +46,8 @@ class Context {
     void invalidate() { planner_.invalidate(); }
 
     void forgo_pooling() { planner_.forgo_pooling(); }
+
+    void note_inexact_drafts() { status_.inexact_drafts = true; }
 
     // Whether each cell's index is its position, with `ubatch` (already placed) as the last cells.
     // Only then can a step address rows without a mask.
@@ -74,6 +79,7 @@ class Context {
 
     llama_kv_cache &  cache_;
     const sfi_options options_;
+    const bool        has_gpu_;
 
     Layers  layers_;
     Planner planner_;

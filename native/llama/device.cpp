@@ -102,9 +102,4 @@ ggml_backend_t gpu_for_batch(const llm_graph_context & graph, const Shape & shap
     return graph.cparams.op_offload && shape.n_tokens > 1 ? find_gpu(graph.sched, takes_it) : nullptr;
 }
 
-const char * cpu_kernel_name() {
-    ggml_backend_reg_t cpu = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
-    return reinterpret_cast<const char * (*)()>(ggml_backend_reg_get_proc_address(cpu, "ggml_sfi_kernel_name"))();
-}
-
 } // namespace sfi

@@ -39,7 +39,18 @@ Home home_of(const llm_graph_context & graph, const ggml_tensor * cache, bool fo
 // There, flash attention on a copy of the cache reads a prompt far faster than any CPU kernel.
 ggml_backend_t gpu_for_batch(const llm_graph_context & graph, const Shape & shape);
 
-// The instruction set of the CPU op.
-const char * cpu_kernel_name();
+// The CPU back end is loaded at run time, so its functions are found by name.
+template <class F> F * cpu_function(const char * name) {
+    ggml_backend_reg_t cpu = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+    return reinterpret_cast<F *>(ggml_backend_reg_get_proc_address(cpu, name));
+}
+
+inline const char * cpu_kernel_name() { return cpu_function<const char *()>("ggml_sfi_kernel_name")(); }
+
+// Whether a marked GGML_OP_MUL_MAT runs on our kernel.
+inline bool cpu_takes_product(const ggml_tensor * node) {
+    static const auto takes = cpu_function<bool(const ggml_tensor *)>("ggml_sfi_takes_product");
+    return takes(node);
+}
 
 } // namespace sfi

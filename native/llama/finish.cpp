@@ -47,6 +47,11 @@ void finish_graph(const llm_graph_context & graph) {
         if (node->op == GGML_OP_MUL_MAT && !ggml_is_empty(node)) {
             mark_product(node);
         }
+        // Of all the products, only ours gives a token the same bits in a draft as alone.
+        const bool is_product = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
+        if (graph.n_tokens <= SFI_MAX_STEPS && is_product && !ggml_is_empty(node) && !cpu_takes_product(node)) {
+            graph.cparams.sfi->note_inexact_drafts();
+        }
     }
     if (graph.n_outputs == 0 && graph.cparams.sfi->layers().all_on_cpu_op()) {
         skip_unread_nodes(graph.gf);

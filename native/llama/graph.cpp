@@ -200,6 +200,9 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
     if (is_global && !selects) {
         context->forgo_pooling();
     }
+    if (!selects) {
+        context->note_inexact_drafts(); // under a mask, several tokens take the batch kernel
+    }
     if (q->ne[2] == 0) {
         return nullptr;
     }
@@ -262,7 +265,7 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
 
 uint32_t count_extra_nodes(const llama_cparams & cparams, const llama_hparams & hparams) {
     uint32_t n = 0;
-    for (uint32_t il = 0; cparams.sfi && il < hparams.n_layer(); ++il) {
+    for (uint32_t il = 0; cparams.sfi && cparams.sfi->may_be_portable() && il < hparams.n_layer(); ++il) {
         n += uint32_t(portable::count_tensors(int(hparams.n_head_kv(il))));
     }
     return n;

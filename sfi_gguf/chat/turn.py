@@ -17,6 +17,7 @@ from sfi_gguf.chat.sources import Trail
 from sfi_gguf.engine.drafting import Drafting
 from sfi_gguf.errors import ModelError
 from sfi_gguf.kv.aside import Abandoned
+from sfi_gguf.kv.capacity import SIZE_UNIT
 from sfi_gguf.kv.slots import Slot, Slots
 
 _log = logging.getLogger("sfi_gguf")
@@ -141,5 +142,11 @@ class Turn:
             return "context"
         if len(self._context.tokens) < len(self._tokens) - 1:  # it has moved to other KV types
             return None if (yield from self._read(starts_turn=True)) else "cancelled"
-        room = min(n_left, self._slots.room(self._slot) - len(self._tokens)) - 1  # the last token is not evaluated
+        # A context that grows loses its selection. One that has room does the same here, so the reply is the same.
+        to_growth = -len(self._tokens) % SIZE_UNIT
+        if to_growth == 0:
+            self._drafting.settle()
+            is_read = list(self._context.read(self._tokens, self._channel.cancelled, starts_turn=False))
+            return None if is_read else "cancelled"
+        room = min(n_left, to_growth, self._slots.room(self._slot) - len(self._tokens)) - 1  # the last is not evaluated
         return None if self._drafting.step(token, room, self._channel.cancelled) else "cancelled"

@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from sfi_gguf.errors import InputError, ModelError
 _log = logging.getLogger("sfi_gguf.native")
 _thread = threading.local()
 _ERROR = 4  # ggml_log_level
+_NO_MEMORY = re.compile(r"bad.alloc|out of memory|(failed|unable) to allocate|allocate memory|mem_buffer != NULL")
 _VARIABLE = "SFI_GGUF_CPU_VARIANT"
 _get_variant = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int32)(("sfi_get_cpu_variant", libggml))
 
@@ -93,6 +95,8 @@ def logged(*, quiet: bool = True) -> Iterator[list[str]]:
 
 def cause(errors: list[str]) -> str:
     """The first error is the cause, and the others follow from it."""
+    if any(map(_NO_MEMORY.search, errors)):
+        return "out of memory"
     return errors[0][:200] if errors else "it gave no reason"
 
 

@@ -19,7 +19,7 @@ from sfi_gguf.engine.checkpoints import Checkpoints, get_state, set_state
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.engine.stepper import Stepper
-from sfi_gguf.engine.weights import Weights
+from sfi_gguf.engine.weights import Weights, catching_aborts
 from sfi_gguf.errors import ModelError
 from sfi_gguf.policy import Costs, Kind, SfiConfig, Vocabulary
 
@@ -30,7 +30,6 @@ Peaks = npt.NDArray[np.void]  # of native.PEAK
 _ABORTED = 2  # from llama_decode
 # Where checkpoints go, in tokens before a prompt's end: before a short question, and before the reply's header.
 _QUESTION, _HEADER = 64, 8
-_POOLED = 16  # a selection may hear the queries of a prompt's last tokens, and a batch without logits drops some
 
 
 class DecodeError(ModelError):
@@ -106,9 +105,12 @@ class Context:
         """Evaluates the rest of a prompt that starts with `tokens`, and yields the length after each batch.
 
         `starts_turn` is False after a tool's result: the next question may drop all reasoning since the turn began.
+
+        The result has the same bits where this prompt was read before, whole or until a cancel. So the batches follow
+        from the prompt's end and from where the last one ended, and the last token, which is always read, is alone.
         """
         forgets = self._recurrent or self._window > 0
-        stops = [len(prompt) - n for n in (_QUESTION, _HEADER) if forgets] + [len(prompt)]
+        stops = [len(prompt) - n for n in (_QUESTION, _HEADER) if forgets] + [len(prompt) - 1, len(prompt)]
         if starts_turn:
             pins, start = self.checkpoints.pins, len(self.tokens)
             pins["turn"] = max(start, len(prompt) - _HEADER)
@@ -118,6 +120,8 @@ class Context:
         while (start := len(self.tokens)) < len(prompt) and not (cancel and cancel.value):
             if forgets:
                 self.checkpoints.take(self.ctx, start)
+            if self._window and start:  # a window's rows are summed in the order of their cells, which this settles
+                self.checkpoints.restore(self.ctx, start)
             end = min(start + self.n_batch, next(stop for stop in stops if stop > start))
             if self.decode(prompt[start:end], cancel, sparse=sparse, to_come=len(prompt) - end):
                 yield end
@@ -145,7 +149,9 @@ class Context:
         sparse = range(max(sparse.start, start), min(sparse.stop, start + len(tokens)))
         if sparse:
             native.set_sparse_reading(self.ctx, sparse.start, sparse.stop)
-        done = self._decode(tokens, cancel, len(tokens) if all_logits else int(to_come < _POOLED))
+        # A selection may hear the queries of a prompt's last tokens, and a batch without logits drops some.
+        n_heard = max(self._stepper.config.pool, 1) if self._stepper else 1
+        done = self._decode(tokens, cancel, len(tokens) if all_logits else int(to_come < n_heard))
         if done and sparse and self.first_sparse is None:
             self.first_sparse = sparse.start
         if self._stepper:
@@ -282,7 +288,7 @@ class Context:
 
     def _allocate(self, params: Any) -> None:
         self._watched: Cancel | None = None
-        with backend.logged(quiet=self._quiet) as errors:
+        with backend.logged(quiet=self._quiet) as errors, catching_aborts():
             self.ctx, self.off_reason = native.make_context(self._model, params, self.sfi)
         if not self.ctx:
             raise ModelError(
@@ -309,8 +315,7 @@ class Context:
         batch.logits = (ctypes.c_int8 * n)(*[False] * (n - n_logits), *[True] * n_logits)
         with backend.logged(quiet=self._quiet) as errors:
             began = time.perf_counter()
-            status = llama_cpp.llama_decode(self.ctx, batch)
-            llama_cpp.llama_synchronize(self.ctx)  # a GPU has only begun
+            status = native.decode(self.ctx, batch)
             self.native_seconds += time.perf_counter() - began
         if status == 0:
             self.tokens.extend(ids)

@@ -52,7 +52,8 @@ class Drafting:
             self._ahead.extend(zip(draft, rows, strict=False))
         if kinds and draft:
             self._show(context.logits(0))
-        if kinds and Kind.SLOW not in kinds:
+        # Where a draft changes the rounding, the clock must not choose it, or a seed would not repeat.
+        if kinds and Kind.SLOW not in kinds and not context.status.inexact_drafts:
             context.draft_costs.note(n_drafted, time.perf_counter() - began)
         return bool(kinds)
 

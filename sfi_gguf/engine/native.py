@@ -49,6 +49,7 @@ class Status(ctypes.Structure):
         ("last_kind", c_int32),
         ("recent_start", c_int32),
         ("scattered", c_int32),
+        ("inexact_drafts", c_int32),
     )
 
 
@@ -81,6 +82,7 @@ init_from_model = _bind(
 kernel_name = _bind("sfi_kernel_name", c_char_p)
 get_gpu = _bind("sfi_get_gpu", c_int32, c_int32, POINTER(Gpu))
 measure_gpu_bandwidth = _bind("sfi_measure_gpu_bandwidth", c_double)
+decode = _bind("sfi_decode", c_int32, c_void_p, POINTER(llama_cpp.llama_batch))
 set_cancel_flag = _bind("sfi_set_cancel_flag", None, c_void_p, POINTER(c_int32))
 get_footprint = _bind("sfi_get_footprint", None, c_void_p, POINTER(Footprint))
 save_cache = _bind("sfi_save_cache", c_int64, c_void_p, c_char_p, POINTER(c_int32))

@@ -24,6 +24,7 @@ _FLOOR = 4096  # tokens that are allowed whatever the memory
 _PLANNED = 16384  # tokens that VRAM is kept for, where no length is given
 _AMPLE = 65536  # tokens; where memory allows fewer, the user is told
 REPLY_ROOM = 1024  # tokens that a prompt should leave for its reply
+SIZE_UNIT = 1024  # a context that can still grow holds a multiple of this
 _STEP = 256  # llama.cpp rounds a context up to this
 _HOST_OVERHEAD = 256 << 20  # Python, the vocabulary and the CPU's work buffer
 _GPU_OVERHEAD = 768 << 20  # the driver's own, and its libraries' work space
@@ -132,7 +133,7 @@ class Capacity:
         """The cache to allocate for `n_tokens`, with room to grow."""
         limit = self.limits[types]
         size = max(n_tokens + n_tokens // 2 + _STEP, self.smallest)
-        size += -size % 1024
+        size += -size % SIZE_UNIT
         if n_tokens + _STEP <= SHORT and self.smallest <= SHORT:
             size = min(size, SHORT)
         # Growing holds a copy for a moment. Where the last such copy would not fit, take the last step early.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sfi_gguf.engine import backend, checkpoints
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
-from sfi_gguf.engine.weights import Weights, catching_aborts
+from sfi_gguf.engine.weights import Weights
 
 # Even such a context keeps an index of its cells, so a length that may be absurd is not measured itself.
 # The selection grows between the last two.
@@ -71,7 +71,7 @@ class Footprints:
         weights = self._loads[n_gpu_layers]
         full = weights.window + config.params(_LENGTHS[-1], kv_types).n_ubatch  # where a window's cache stops growing
         for size in sorted({*_LENGTHS, *([full - full % -256] if _LENGTHS[0] < full < _LENGTHS[-1] else [])}):
-            with catching_aborts(), closing(Context.open(weights, config, size, kv_types)) as context:
+            with closing(Context.open(weights, config, size, kv_types)) as context:
                 found = context.footprint()
             samples[size] = Sample(found.context[0], found.context[1], found.checkpoint)
         return Footprint(Bytes(*found.weights), samples)

@@ -8,12 +8,14 @@ VERSION = 1  # raise it when the rules here or in native/cpu/draw.cpp change, so
 CHUNK = 128  # tokens that share their choice of rows, as in native/cpu/draw.h
 DENSE_START = 2048  # before that there is too little to leave out
 DENSE_END = 256  # at least; where the question is
-SHORT = 1024  # no prompt or follow-up of up to this many tokens is read sparsely
 
 
 def sparse_positions(config: SfiConfig, start: int, end: int) -> range:
-    """Of a reading that begins with `start` tokens in the cache, and ends with `end`."""
-    if not config.reads_sparsely or end - start <= SHORT:
+    """Of a reading that begins with `start` tokens in the cache, and ends with `end`.
+
+    One that goes on after a cancel gets the rest of the same positions.
+    """
+    if not config.reads_sparsely:
         return range(0)
     chunks = [at for at in range(start, end - DENSE_END - CHUNK + 1, CHUNK) if at >= DENSE_START]
     return range(chunks[0], chunks[-1] + CHUNK) if chunks else range(0)

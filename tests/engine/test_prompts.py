@@ -13,7 +13,7 @@ import sfi_gguf
 from sfi_gguf import Conversation, SfiConfig
 from sfi_gguf.kv import kv_file
 from sfi_gguf.kv.prompt_cache import PromptCache
-from sfi_gguf.policy.reading import DENSE_END, DENSE_START, SHORT, sparse_positions
+from sfi_gguf.policy.reading import DENSE_END, DENSE_START, sparse_positions
 
 LONG = 2900
 ONE = {"max_tokens": 1, "temperature": 0}
@@ -28,7 +28,7 @@ def after(path, tokens, **options):
 def test_the_start_the_end_and_a_short_prompt_are_dense():
     assert sparse_positions(SfiConfig(), 0, 9000) == range(DENSE_START, 8704)
     assert sparse_positions(SfiConfig(), 5000, 9000) == range(5000, 8712)
-    assert not sparse_positions(SfiConfig(), 9000 - SHORT, 9000)
+    assert not sparse_positions(SfiConfig(), 9000 - DENSE_END, 9000)
     assert not sparse_positions(SfiConfig(), 0, DENSE_START + DENSE_END)
     for config in (SfiConfig.dense(), SfiConfig.paper(), SfiConfig(scout=0), SfiConfig(sparse_reading=False)):
         assert not sparse_positions(config, 0, 9000)
