@@ -12,6 +12,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT
 
 _STRING, _ARRAY = 8, 9
 _TOKENS = "tokenizer.ggml.tokens"
+_POSITIONS = "position_embd.weight"
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LONGEST_KEPT_ARRAY = 1024  # keeps per-layer lists, drops per-token ones
 _LONGEST_TOKEN = 1 << 16  # bytes that are kept of one, whose length may be damaged
@@ -25,6 +26,7 @@ class Header:
     n_bytes: int  # the size of the complete file; for `check_model`'s result, of all parts
     n_parameters: int = 0
     tokens: Sequence[bytes] = field(default=(), repr=False)
+    has_position_weights: bool = False  # as BERT has; it then cannot read past its trained length
 
     @property
     def n_layers(self) -> int:
@@ -53,13 +55,15 @@ def read_header(path: Path) -> Header:
                 raise ValueError("a key has no name")
             if (value := cursor.value(cursor.number("I"), tokens if key == _TOKENS else None)) is not None:
                 metadata[key] = value
-        tensors = [cursor.tensor() for _ in range(n_tensors)]
+        named = [(cursor.string(), cursor.tensor()) for _ in range(n_tensors)]
+        tensors, has_positions = [each for _, each in named], any(name == _POSITIONS for name, _ in named)
         data_bytes = max((end for _, end in tensors), default=0)
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment <= 0:
             raise ValueError(f"the alignment is {alignment!r}")
         padding = -cursor.at % alignment if n_tensors else 0
-        return Header(metadata, n_tensors, cursor.at + padding + data_bytes, sum(n for n, _ in tensors), tokens)
+        n_bytes = cursor.at + padding + data_bytes
+        return Header(metadata, n_tensors, n_bytes, sum(n for n, _ in tensors), tokens, has_positions)
 
 
 class _Cursor:
@@ -99,8 +103,7 @@ class _Cursor:
         return None
 
     def tensor(self) -> tuple[int, int]:
-        """Reads one tensor's entry. Returns its number of values, and where they end, from the start of the data."""
-        self.string()
+        """Reads a tensor's entry after its name. Returns its number of values, and where they end in the data."""
         n_dims = self.number("I")
         if not 1 <= n_dims <= 4:
             raise ValueError(f"a tensor has {n_dims} dimensions")
