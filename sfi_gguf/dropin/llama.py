@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import logging
 import operator
@@ -16,7 +17,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from sfi_gguf._llama_cpp import llama as upstream
-from sfi_gguf._llama_cpp.llama_cpp import LLAMA_DEFAULT_SEED
+from sfi_gguf._llama_cpp import llama_cpp
+from sfi_gguf.dropin.embedding import Embedding, normalized
 from sfi_gguf.dropin.messages import Formatter, with_text
 from sfi_gguf.dropin.state import FORMAT_VERSION, check_state
 from sfi_gguf.dropin.turns import Turns
@@ -28,13 +30,13 @@ from sfi_gguf.engine.unused_gpu import notice_unused_gpu
 from sfi_gguf.engine.weights import Weights, catching_aborts
 from sfi_gguf.errors import ModelError, StateError
 from sfi_gguf.models.check import check_metadata, check_model
-from sfi_gguf.models.header import read_header
+from sfi_gguf.models.header import Header, read_header
 from sfi_gguf.models.ollama_only import naming_another_copy
 from sfi_gguf.policy import SfiConfig
 
 _log = logging.getLogger("sfi_gguf")
 _DEFAULT = SfiConfig()
-_RANDOM = (-1, LLAMA_DEFAULT_SEED)
+_RANDOM = (-1, llama_cpp.LLAMA_DEFAULT_SEED)
 _LOAD_FAILURES = ("Failed to load model", "Failed to create llama_context")  # how upstream's messages start
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -79,7 +81,6 @@ class Llama(upstream.Llama):  # type: ignore[misc]
 
     reset = _in_turn(upstream.Llama.reset)
     sample = _in_turn(upstream.Llama.sample)
-    embed = _in_turn(upstream.Llama.embed)
     n_ctx = _while_open(upstream.Llama.n_ctx)
     n_embd = _while_open(upstream.Llama.n_embd)
     pooling_type = _while_open(upstream.Llama.pooling_type)
@@ -98,7 +99,8 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         self._drafting: Drafting | None = None  # while `generate` runs
         with upstream.suppress_stdout_stderr(disable=kwargs.get("verbose", True)):
             backend.cpu_variant()  # llama.cpp would abort without one
-        _check_file(Path(model_path), kwargs.get("kv_overrides") or ())
+        header = _checked_header(Path(model_path), kwargs.get("kv_overrides") or ())
+        self._may_stretch = not (header and header.has_position_weights)
         try:
             with catching_aborts():
                 super().__init__(os.fspath(model_path), **kwargs)
@@ -184,6 +186,30 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         return super().create_chat_completion(messages, *args, **kwargs)
 
     @_in_turn
+    def embed(
+        self, input: str | list[str], normalize: bool = False, truncate: bool = True, return_count: bool = False
+    ) -> Any:
+        """Embed a text or several, each up to the model's own limit. Past that, it is cut if `truncate`.
+
+        Raises:
+            ContextError: A text is past the limit, and `truncate` is False.
+        """
+        if not self.context_params.embeddings:
+            raise RuntimeError("this model was not loaded for embeddings; give Llama embedding=True")
+        embedding = Embedding(self.model, self.ctx, self.context_params, self._open_like)
+        texts = [self.tokenize(text.encode()) for text in ([input] if isinstance(input, str) else input)]
+        limit = max(self._model.n_ctx_train(), self.context_params.n_ctx if self._may_stretch else 0)
+        texts = [embedding.fitted(tokens, limit, truncate=truncate) for tokens in texts]
+        self._settle()
+        try:
+            vectors = [(normalized(each) if normalize else each).tolist() for each in embedding.of(texts)]
+        finally:
+            self._context.clear()
+            self.reset()
+        output = vectors[0] if isinstance(input, str) else vectors
+        return (output, sum(map(len, texts))) if return_count else output
+
+    @_in_turn
     def save_state(self) -> Any:
         """Copy the tokens and the KV cache. The selection is not saved: the next step makes a new one."""
         self._settle()
@@ -267,6 +293,14 @@ class Llama(upstream.Llama):  # type: ignore[misc]
                         self._settle()
                         self._prompt_is_next, self._drafting = False, None
 
+    def _open_like(self, params: Any) -> Context:
+        """Another context, with upstream's attention and this one's adapter."""
+        context = Context(self.model, params, None, self._model.token_to_piece, quiet=not self.verbose)
+        if self._lora_adapter:
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(self._lora_adapter)
+            llama_cpp.llama_set_adapters_lora(context.ctx, adapters, 1, (ctypes.c_float * 1)(self.lora_scale))
+        return context
+
     def _go_back_to(self, history: list[int]) -> None:
         """For a reply that goes on after the context has served another."""
         self._settle()
@@ -291,13 +325,14 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         return {**super().__getstate__(), "sfi": self._sfi}
 
 
-def _check_file(path: Path, overridden: Collection[str]) -> None:
+def _checked_header(path: Path, overridden: Collection[str]) -> Header | None:
     """Only for what would crash. A bare vocabulary loads here, and upstream has its own error for other files."""
     try:
         header = read_header(path)
     except (OSError, EOFError, ValueError):
-        return
+        return None
     check_metadata(path, header, overridden)
+    return header
 
 
 def _why_not(path: Path) -> str | None:

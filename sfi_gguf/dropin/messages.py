@@ -11,9 +11,11 @@ from typing import Any
 import jinja2
 
 from sfi_gguf._llama_cpp.llama_chat_format import Jinja2ChatFormatter
+from sfi_gguf.errors import InputError
 
 _TESTS_NULL = re.compile(r"content\W*\sis none")
 _READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
+_MEDIA = re.compile(r"image|audio|video|file|document")  # in a part's type, as in image_url or input_audio
 _FAULTS = (TypeError, ValueError, jinja2.TemplateError)
 
 
@@ -45,12 +47,24 @@ def with_text(messages: Iterable[Any], *, null_calls: bool) -> list[Any]:
 
 
 def _text(message: Mapping[str, Any], null_calls: bool) -> Any:
+    _refuse_media(message)
     content = message.get("content")
     if content is None:
         return None if null_calls and (message.get("tool_calls") or message.get("function_call")) else ""
     if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
         return "\n".join(part["text"] for part in content)
     return content
+
+
+def _refuse_media(message: Mapping[str, Any]) -> None:
+    """A template would leave such a part out, or write a token that stands for nothing."""
+    content = message.get("content")
+    parts = [
+        part for part in (content if isinstance(content, list | tuple) else [content]) if isinstance(part, Mapping)
+    ]
+    kinds = [str(part.get("type") or list(part)) for part in parts] + ["image"] * bool(message.get("images"))
+    if found := _MEDIA.search(" ".join(kinds)):
+        raise InputError(f"the model cannot see the {found[0]} in a message, since it reads only text; leave that out")
 
 
 def _with_arguments(message: Any) -> Any:
