@@ -42,6 +42,13 @@ def plain(message: Message) -> Message:
     return result
 
 
+def joined(start: Message, rest: Message) -> Message:
+    """An assistant's message with the reply that went on from it."""
+    before = plain(start)
+    texts = {key: before.get(key, "") + rest[key] for key in ("content", "reasoning_content") if key in rest}
+    return start | rest | texts
+
+
 def _checked(given: Any, where: str, copier: BoundedCopy) -> Message:
     if not isinstance(given, Mapping):
         raise InputError(f"{where} must be a dict with a role and content, not {type(given).__name__}")

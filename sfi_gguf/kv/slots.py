@@ -31,6 +31,7 @@ class Slot:
     conversation: object | None  # no other prompt overwrites a conversation's context while there is room
     n_prompt: int = 0  # where its last reply starts
     busy: bool = False  # in the middle of a reply, so that no other may use or drop it
+    marks: frozenset[str] = frozenset()  # of the texts in its last prompt and reply, for the prompt cache
 
     @property
     def is_short(self) -> bool:
