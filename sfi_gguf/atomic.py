@@ -1,18 +1,24 @@
-"""Writes files so that a kill or a full disk leaves the old one whole, and only the user can read them."""
+"""Writes files so that a kill or a full disk leaves the old one whole, and only the user can read them.
+
+A file is first written as a draft. Its writer holds a lock beside it, which the system frees when the writer dies.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import glob
 import os
-import tempfile
+import secrets
+import shutil
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-_SUFFIX = ".sfi-part"
-_ABANDONED_AFTER = 600  # seconds since a draft was last written to
+from filelock import FileLock, Timeout
+
+_SUFFIX, _LOCK_SUFFIX = ".sfi-part", ".sfi-lock"
+_ABANDONED_AFTER = 600  # seconds since a draft was last written to, where the file system has no locks
 
 
 def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
@@ -20,7 +26,7 @@ def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
         draft.write_bytes(data)
 
 
-@contextlib.contextmanager
+@contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yields an empty file, which takes the place of `path` if the body does not raise.
 
@@ -32,24 +38,75 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     if path.exists() and not path.is_file():
         raise OSError(0, "it is not a regular file", str(path))
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    prefix = f".{path.name[:40]}."
-    remove_drafts(path.parent, prefix)
-    descriptor, name = tempfile.mkstemp(_SUFFIX, prefix, path.parent)
-    os.close(descriptor)
-    draft = Path(name)
-    try:
+    with drafting(path) as draft:
+        draft.touch(0o600, exist_ok=False)
         yield draft
         if durable:
             with draft.open("ab") as file:
                 os.fsync(file.fileno())
         draft.replace(path)
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yields an unused name beside `path`, for a file or a folder. What is left under that name is removed."""
+    remove_abandoned(path.parent, path.name)
+    draft = path.with_name(f"{_prefix(path.name)}{secrets.token_hex(6)}{_SUFFIX}")
+    with _owning(draft):
+        try:
+            yield draft
+        finally:
+            _remove(draft)
+
+
+def abandoned(folder: Path, name: str = "") -> Iterator[Path]:
+    """The drafts that killed processes left in `folder`: all, or those of the file `name`."""
+    drafts: list[Path] = []
+    with suppress(OSError):
+        drafts += folder.glob(f"{glob.escape(_prefix(name)) if name else ''}*{_SUFFIX}")
+    for draft in drafts:
+        with suppress(Timeout, FileNotFoundError), _owning(draft) as has_lock:
+            age = time.time() - draft.lstat().st_mtime  # raises if its writer has just finished
+            if has_lock or age > _ABANDONED_AFTER:
+                yield draft
+
+
+def remove_abandoned(folder: Path, name: str = "") -> None:
+    for draft in abandoned(folder, name):
+        _remove(draft)
+
+
+@contextmanager
+def locked(path: Path, timeout: float) -> Iterator[bool]:
+    """Keeps out other processes and threads, or yields False where no lock can be made. Raises Timeout (in seconds)."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(path, timeout, mode=0o600))
+            has_lock = True
+        except Timeout:
+            raise
+        except (OSError, NotImplementedError):
+            has_lock = False  # if the folder cannot be written to, the body finds that out
+        yield has_lock
+
+
+@contextmanager
+def _owning(draft: Path) -> Iterator[bool]:
+    """A draft's name is never used again, so its lock's file can go with it."""
+    lock, is_ours = draft.with_suffix(_LOCK_SUFFIX), False
+    try:
+        with locked(lock, timeout=0) as has_lock:
+            is_ours = True
+            yield has_lock
     finally:
-        draft.unlink(missing_ok=True)
+        if is_ours:
+            _remove(lock)  # Windows cannot while it is held
 
 
-def remove_drafts(folder: Path, prefix: str = ".") -> None:
-    """Those that a killed process left."""
-    for draft in folder.glob(f"{glob.escape(prefix)}*{_SUFFIX}"):
-        with contextlib.suppress(OSError):
-            if time.time() - draft.stat().st_mtime > _ABANDONED_AFTER:
-                draft.unlink()
+def _prefix(name: str) -> str:
+    return f".{name[:40]}."
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

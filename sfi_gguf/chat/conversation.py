@@ -17,11 +17,13 @@ from typing import Any
 
 from typing_extensions import Self, Unpack
 
+from sfi_gguf.atomic import remove_abandoned
 from sfi_gguf.chat import storage
 from sfi_gguf.chat.attachments import Attachments, attach
 from sfi_gguf.chat.document import Document, File, checked_documents, read_files
 from sfi_gguf.chat.events import Message, Result
-from sfi_gguf.chat.messages import checked_messages, plain
+from sfi_gguf.chat.marks import texts_of
+from sfi_gguf.chat.messages import checked_messages, joined
 from sfi_gguf.chat.model import Model, responder_of
 from sfi_gguf.chat.options import Options, checked
 from sfi_gguf.chat.reply import Channel, OnProgress, Reply
@@ -151,11 +153,10 @@ class Conversation:
         )
         storage.write(path, saved)
         beside = storage.kv_path(path)
-        if kv and self._save_kv(beside, messages):
-            self._state.saved_kv, self._in_file = beside, messages
-        elif beside != self._state.saved_kv or not _starts_with(messages, self._in_file):
-            with contextlib.suppress(OSError):
-                beside.unlink()  # it holds text that the conversation does not
+        if not _starts_with(messages, self._in_file):
+            _remove(beside)  # at once, since it holds deleted text and the next takes long to write
+        if not (kv and self._save_kv(beside, messages)) and beside != self._state.saved_kv:
+            _remove(beside)  # it is another conversation's
 
     @classmethod
     def load(
@@ -174,6 +175,7 @@ class Conversation:
         saved = storage.read(path)
         if (model := model or saved.model) is None:
             raise ModelError(f"{path} names no model; give one")
+        remove_abandoned(storage.kv_path(path).parent, storage.expanded(path).name)
         if saved.tools:
             options.setdefault("tools", saved.tools)
         conversation = cls(model, messages=saved.messages, **options)
@@ -253,7 +255,7 @@ class Conversation:
         ):
             message = result.message
             if options.get("continue_final_message"):
-                old, message, shown = history[-1], _joined(shown[-1], message), shown[:-1]
+                old, message, shown = history[-1], joined(shown[-1], message), shown[:-1]
             replaced = bool(self._messages) and self._messages[-1] is old
             self._messages[len(self._messages) - replaced :] = [*sent, message]
             self._in_context = [*shown, *checked_messages([message])]
@@ -264,22 +266,41 @@ class Conversation:
         earlier = self._state.saved_kv if _starts_with(messages, self._in_file) else None
         options = checked({"tools": self._last_tools, **checked(self.options)})
         try:
-            if self._worker.call(partial(self._responder.save, self._state, path, edited, options)):
-                return True
-            if earlier and earlier != path and earlier.exists():
+            if not self._worker.call(partial(self._responder.save, self._state, path, edited, options)):
+                if not (earlier and earlier != path and earlier.exists()):
+                    return False
                 kv_file.copy(earlier, path)
-                return True
         except (OSError, SfiError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             _log.warning("the messages are saved, but not their KV cache (%s), so they will be read again", cause)
-        return False
+            return False
+        self._state.saved_kv, self._in_file = path, messages
+        return True
+
+
+# These are for the command line. They are no methods, since those are public.
+
+
+def save_kv(conversation: Conversation, path: Path) -> None:
+    """Only the KV cache, beside the messages that are already saved as `path`."""
+    conversation._save_kv(storage.kv_path(path), checked_messages(conversation.messages))  # noqa: SLF001
+
+
+def texts_in(conversation: Conversation) -> set[str]:
+    messages = conversation.messages
+    return texts_of(messages, (each for message in messages for each in conversation.split(message)[0]))
+
+
+def forget_cached(conversation: Conversation, marks: frozenset[str]) -> None:
+    """`Responder.forget`, once the model has stored what it is storing. This does not wait."""
+    responder = responder_of(conversation.model)
+    responder.worker.post(partial(responder.forget, marks))
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def _starts_with(messages: list[Message], start: list[Message]) -> bool:
     return messages[: len(start)] == start
-
-
-def _joined(start: Message, rest: Message) -> Message:
-    before = plain(start)
-    texts = {key: before.get(key, "") + rest[key] for key in ("content", "reasoning_content") if key in rest}
-    return start | rest | texts

@@ -55,7 +55,7 @@ class Model:
         sfi: The settings, or None for upstream's attention.
         rope_scaling, rope_scale, yarn_orig_ctx: As llama.cpp's flags of these names.
         chat_template: Jinja source to use in place of the model's own.
-        cache_dir: A folder in which to keep the KV of long prompts, up to `cache_bytes`.
+        cache_dir: A folder in which to keep the KV of long prompts, up to `cache_bytes`. With 0 it is only read.
         on_download: Called with the bytes done and the total.
 
     Attributes:
@@ -108,6 +108,8 @@ class Model:
             undo.pop_all()
         slots = Slots(weights, replace(config, on_gpu=self.n_gpu_layers > 0), capacity)
         cache = None if cache_dir is None else PromptCache(cache_dir, cache_bytes)
+        if cache:
+            cache.tidy()
         store = KvStore(self.name, weights_hash, capacity.smallest, rope, cache)
         self._responder = Responder(weights, template, Pool(slots, store, capacity), presets)
         self._worker = self._responder.worker

@@ -42,6 +42,7 @@ class KvFile:
     checkpoints: list[tuple[int, int]]  # tokens and bytes
     pins: dict[str, int]
     first_sparse: int | None = None  # as `Context.first_sparse`
+    marks: frozenset[str] | None = None  # stand for the texts that it holds; None if that is not known
 
     def is_current(self) -> bool:
         """Whether `path` is still this file."""
@@ -74,12 +75,21 @@ def fingerprint(model: Path) -> str:
 
 
 def size_of(context: Context) -> int:
-    """The bytes that `write` takes, at most."""
+    """The bytes that `write` takes at most, unless there are hundreds of marks."""
     checkpoints = sum(map(len, context.checkpoints.states.values()))
     return context.file_size() + checkpoints + 8 * len(context.tokens) + 8192
 
 
-def write(path: Path, context: Context, *, key: str, model: str, n_prompt: int, cancel: Cancel | None = None) -> None:
+def write(
+    path: Path,
+    context: Context,
+    *,
+    key: str,
+    model: str,
+    n_prompt: int,
+    marks: frozenset[str] | None = None,
+    cancel: Cancel | None = None,
+) -> None:
     """Raises OSError, also if it is cancelled."""
     cancel = Cancel() if cancel is None else cancel
     with replacing(path, durable=False) as draft:  # that wait cannot be cancelled, and the checksum finds any damage
@@ -96,6 +106,7 @@ def write(path: Path, context: Context, *, key: str, model: str, n_prompt: int, 
             "n_prompt": n_prompt,
             "pins": context.checkpoints.pins,
             "first_sparse": context.first_sparse,
+            "marks": None if marks is None else sorted(marks),
             "state_bytes": n_bytes,
             "checkpoints": [(n_tokens, len(state)) for n_tokens, state in states.items()],
         }
@@ -138,6 +149,7 @@ def peek(path: Path) -> KvFile | None:
                 checkpoints=[(int(n_tokens), int(size)) for n_tokens, size in index["checkpoints"]],
                 pins={name: int(n_tokens) for name, n_tokens in dict(index["pins"]).items()},
                 first_sparse=None if first_sparse is None else max(int(first_sparse), 0),
+                marks=None if index.get("marks") is None else frozenset(map(str, index["marks"])),
             )
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None

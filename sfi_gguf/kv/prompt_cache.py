@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from sfi_gguf.atomic import remove_drafts
+from sfi_gguf.atomic import remove_abandoned
 from sfi_gguf.engine.context import Cancel, Context
 from sfi_gguf.kv import kv_file
 from sfi_gguf.kv.prefix import common_length
@@ -33,6 +33,8 @@ class Entry(NamedTuple):
 
 
 class PromptCache:
+    """With a `max_bytes` of 0 it is only read, and nothing shows that it was."""
+
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int = DEFAULT_BYTES) -> None:
         self._folder = Path(folder).expanduser().absolute()
         self._max_bytes = max_bytes
@@ -55,15 +57,32 @@ class PromptCache:
 
     def clear(self) -> int:
         """Returns the bytes freed."""
-        remove_drafts(self._folder)
+        self.tidy()
         return sum(entry.n_bytes for entry in self.entries() if self.remove(entry.path))
+
+    def tidy(self) -> None:
+        """Removes what killed processes left unfinished."""
+        remove_abandoned(self._folder)
+
+    def marks(self) -> frozenset[str]:
+        """Of all entries."""
+        self.entries()
+        return frozenset(mark for found in self._indexes.values() if found for mark in found.marks or ())
+
+    def forget(self, marks: frozenset[str]) -> None:
+        """Removes the entries that have one of these marks, and those that do not say what they hold."""
+        for entry in self.entries() if marks else ():
+            found = self._indexes[entry.path]
+            may_hold = found is None or found.marks is None or not marks.isdisjoint(found.marks)
+            if may_hold and not self.remove(entry.path) and entry.path.exists():
+                _log.warning("%s holds deleted text, and cannot be removed now; delete it yourself", entry.path)
 
     def files(self, key: str) -> list[kv_file.KvFile]:
         self.entries()
         return [found for found in self._indexes.values() if found and found.key == key]
 
     def touch(self, path: Path) -> None:
-        if path in self._indexes:
+        if path in self._indexes and self._max_bytes:
             with contextlib.suppress(OSError):
                 os.utime(path)
 
@@ -75,9 +94,18 @@ class PromptCache:
                 return True
         return False
 
-    def offer(self, context: Context, n_prompt: int, cancel: Cancel, *, key: str, model: str) -> None:
+    def offer(
+        self,
+        context: Context,
+        n_prompt: int,
+        cancel: Cancel,
+        *,
+        key: str,
+        model: str,
+        marks: frozenset[str] | None = None,
+    ) -> None:
         """Stores a context whose prompt has grown well past what is stored: an entry is large and slow to write."""
-        if n_prompt < MIN_TOKENS or cancel.value:
+        if n_prompt < MIN_TOKENS or cancel.value or not self._max_bytes:
             return
         tokens = context.tokens
         shared = [(common_length(found.tokens, tokens), found) for found in self.files(key)]
@@ -94,7 +122,7 @@ class PromptCache:
         }
         try:
             self._make_room(kv_file.size_of(context), outgrown)
-            kv_file.write(path, context, key=key, model=model, n_prompt=n_prompt, cancel=cancel)
+            kv_file.write(path, context, key=key, model=model, n_prompt=n_prompt, marks=marks, cancel=cancel)
         except OSError as error:
             level = logging.INFO if self._warned or cancel.value else logging.WARNING
             _log.log(level, "this prompt is not cached in %s: %s", self._folder, error.strerror)
@@ -105,7 +133,7 @@ class PromptCache:
 
     def _make_room(self, n_bytes: int, outgrown: set[Path]) -> None:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        remove_drafts(self._folder)
+        self.tidy()
         entries = sorted(self.entries(), key=lambda entry: (entry.path not in outgrown, entry.used))
         held = sum(entry.n_bytes for entry in entries)
         if n_bytes > self._max_bytes:

@@ -65,7 +65,9 @@ class KvStore:
     def offer(self, slot: Slot) -> None:
         if self.cache:
             n_prompt = min(slot.n_prompt, len(slot.context.tokens))
-            self.cache.offer(slot.context, n_prompt, self.hurry, key=self._key(slot), model=self.model)
+            self.cache.offer(
+                slot.context, n_prompt, self.hurry, key=self._key(slot), model=self.model, marks=slot.marks
+            )
 
     def _key(self, slot: Slot) -> str:
         """All that a KV depends on. Its spelling is part of the format: any change orphans users' files."""

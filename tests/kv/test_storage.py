@@ -15,7 +15,7 @@ import pytest
 from chat_tools import contexts, n_read, open_model, words
 from tiny_models import CHAT_TEMPLATE
 
-from sfi_gguf import Conversation, StateError, atomic
+from sfi_gguf import Conversation, StateError
 from sfi_gguf.chat import storage
 from sfi_gguf.kv import kv_file
 from sfi_gguf.kv.prompt_cache import PromptCache
@@ -192,7 +192,7 @@ def test_a_full_disk_leaves_the_old_files_whole(tiny, tmp_path, monkeypatch, cap
 
 @posix_only
 @pytest.mark.parametrize("killed", [True, False])
-def test_a_write_that_stops_midway_leaves_a_conversation_that_resumes(tiny, tmp_path, killed, monkeypatch):
+def test_a_write_that_stops_midway_leaves_a_conversation_that_resumes(tiny, tmp_path, killed):
     save_chat(tiny(), tmp_path / "chat")
     code = f"""
 import resource, signal, sfi_gguf
@@ -204,10 +204,8 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 chat.save("chat")
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == (-signal.SIGXFSZ if killed else 0)
+    assert len(list(tmp_path.glob("*.sfi-part"))) == killed
     assert resume(tiny(), tmp_path / "chat").cached_tokens > 500
-    assert len(list(tmp_path.iterdir())) == 2 + killed
-    monkeypatch.setattr(atomic, "_ABANDONED_AFTER", -1)
-    save_chat(tiny(), tmp_path / "chat")
     assert len(list(tmp_path.iterdir())) == 2
 
 
