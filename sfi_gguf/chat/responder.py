@@ -15,6 +15,8 @@ from typing import cast
 from sfi_gguf.chat.document import N_LARGEST, Document
 from sfi_gguf.chat.events import Divergence, Message, Result
 from sfi_gguf.chat.guests import Guests
+from sfi_gguf.chat.marks import marks_of, texts_of
+from sfi_gguf.chat.messages import joined
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.prompt import overflow
 from sfi_gguf.chat.prompt.template import Prompt, Template
@@ -56,6 +58,12 @@ class Task:
     n_dropped: int = 0
     state: ConversationState | None = None
 
+    def marks(self, reply: Message | None = None) -> frozenset[str]:
+        messages = list(self.messages)
+        if reply and messages:
+            messages.append(joined(messages.pop(), reply) if self.options.get("continue_final_message") else reply)
+        return marks_of(texts_of(messages, self.documents))
+
 
 class Responder:
     """Owns what it is given, until `worker` is closed. Call its methods through `worker`, but for `submit`."""
@@ -66,6 +74,7 @@ class Responder:
         self.weights = weights
         self.template = template
         self._last_used: Slot | None = None  # from the start of a reply until it has been tidied up
+        self._last_offered: Slot | None = None  # from then until the next reply
         self.worker = Worker(tidy=self._tidy, finish=self._close, hurry=pool.store.hurry)
         self._guests = Guests(self.worker, pool.slots.fits_beside_busy)
 
@@ -136,6 +145,7 @@ class Responder:
             if sfi and options.get("dense"):
                 sfi = replace(sfi, sparse=False)
             dense = not (sfi and sfi.reads_sparsely)
+            self._last_offered = None
             same, n_held = self.pool.nearest(prompt.tokens, pieces)
             take = functools.partial(
                 self.pool.take, prompt.tokens, pieces, state, saved, channel.cancelled, dense=dense
@@ -144,6 +154,7 @@ class Responder:
                 slot, tokens = self.pool.slots.aside.run(take, channel.cancelled)
             except Abandoned:
                 return UNSTARTED
+            slot.marks = task.marks()
             if not as_guest:
                 self._last_used = slot
             if sfi:
@@ -159,6 +170,8 @@ class Responder:
                 raise
             finally:
                 slot.busy = False
+        if result.text or result.reasoning:
+            slot.marks = task.marks(result.message)
         if result.sfi.fast_steps and not dense and slot.context.first_sparse is None:
             slot.context.first_sparse = len(tokens)  # so that a dense reply reads this one again
         if isinstance(schema := options.get("json_schema"), ClassSchema) and result.text and not result.tool_calls:
@@ -180,6 +193,13 @@ class Responder:
             self.pool.store.save(path, slot)
         return bool(slot.context.tokens)
 
+    def forget(self, marks: frozenset[str]) -> None:
+        """Takes these texts out of the prompt cache. If the last context is free of them, it fills the gap."""
+        if marks and self.pool.store.cache:
+            self.pool.store.cache.forget(marks)
+            if (slot := self._last_offered) and slot in self.pool.slots.all and marks.isdisjoint(slot.marks):
+                self.pool.store.offer(slot)
+
     def release(self, state: ConversationState) -> None:
         self.pool.slots.drop(self.pool.slots.of(state))
 
@@ -188,6 +208,7 @@ class Responder:
         slot, self._last_used = self._last_used, None
         if slot and slot in self.pool.slots.all:
             self.pool.store.offer(slot)
+            self._last_offered = slot
 
     def _close(self) -> None:
         self.pool.slots.close()
