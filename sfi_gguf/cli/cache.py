@@ -4,7 +4,6 @@ import argparse
 import shutil
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from sfi_gguf.cli import options
 from sfi_gguf.cli.model_options import eval_cache_folder, prompt_cache_folder
@@ -30,6 +29,7 @@ def run(args: argparse.Namespace) -> None:
         _list_prompts()
         print()
         _list_chats()
+        _list_leftovers()
 
 
 def _list_prompts() -> None:
@@ -43,9 +43,10 @@ def _list_prompts() -> None:
 
 
 def _list_chats() -> None:
+    from sfi_gguf.cli.leftovers import bytes_in
     from sfi_gguf.cli.repl import recent
 
-    print(printable(f"Chats: {size(_bytes_in(recent.folders()))} in {recent.folder()}"))
+    print(printable(f"Chats: {size(bytes_in(recent.folders()))} in {recent.folder()}"))
     rows = []
     for path in recent.chats():
         with suppress(OSError):
@@ -54,29 +55,32 @@ def _list_chats() -> None:
         print_table([("USED", "NAME FOR --load AND rm", "TITLE"), *rows])
 
 
+def _list_leftovers() -> None:
+    from sfi_gguf.cli import leftovers
+
+    if sizes := leftovers.sizes():
+        print(f"\nUnfinished files of killed runs: {len(sizes):,}, {size(sum(sizes))}; `cache clear` removes them")
+
+
 def _clear(*, with_chats: bool) -> None:
     from sfi_gguf.chat.storage import kv_path
+    from sfi_gguf.cli import leftovers
     from sfi_gguf.cli.repl import recent
     from sfi_gguf.kv.prompt_cache import PromptCache
 
-    freed = PromptCache(prompt_cache_folder()).clear() + PromptCache(eval_cache_folder()).clear()
-    freed += _bytes_in(recent.folders())
+    folders = [prompt_cache_folder(), *recent.folders()]
+    before = leftovers.bytes_in(folders)
+    leftovers.remove()
+    for folder in (prompt_cache_folder(), eval_cache_folder()):
+        PromptCache(folder).clear()
     for path in recent.chats():
         kv_path(path).unlink(missing_ok=True)
     for folder in recent.folders():
         if with_chats and folder.exists():
-            shutil.rmtree(folder)
+            with recent.lock():
+                shutil.rmtree(folder)
     kept = " The messages of chats are kept; --chats clears those too." if recent.chats() else ""
-    print(f"Freed {size(freed - _bytes_in(recent.folders()))}.{kept}")
-
-
-def _bytes_in(folders: list[Path]) -> int:
-    sizes = {}
-    for path in (path for folder in folders for path in folder.rglob("*")):
-        with suppress(OSError):
-            if path.is_file():
-                sizes[path.stat().st_ino or path] = path.stat().st_size  # chats can share a KV file
-    return sum(sizes.values())
+    print(f"Freed {size(max(before - leftovers.bytes_in(folders), 0))}.{kept}")
 
 
 def _date(seconds: float) -> str:

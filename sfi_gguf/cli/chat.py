@@ -43,7 +43,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     earlier = parser.add_mutually_exclusive_group().add_argument
     earlier("--continue", dest="resume", action="store_true", help="reopen the last chat")
     earlier("--load", type=text, metavar="FILE", help="reopen a saved chat")
-    add("--no-history", action="store_true", help="keep neither this chat nor what is typed")
+    add("--no-history", action="store_true", help="write nothing of this chat to disk")
     add("--plain", action="store_true", help="show Markdown as it is written")
     implied = ("-cnv", "--conversation", "-st", "--single-turn", "--verbose")
     add(*implied, action="store_true", help=argparse.SUPPRESS)
@@ -56,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
     from sfi_gguf.chat.document import Matches, read_files
     from sfi_gguf.chat.inputs.read import STDIN, read_document
     from sfi_gguf.cli.repl import recent
+    from sfi_gguf.cli.repl.keeper import Keeper
     from sfi_gguf.cli.repl.models import Models, in_full
 
     # Everything that a typo can spoil comes before a download, and before the model is loaded.
@@ -85,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
 
     defaults = reply_options(args)
     defaults.update({"overflow": "drop", "dense": args.attention == "dense", "json_schema": schema})
-    keeper = None if args.no_history else recent.Keeper(args, once=once)
+    keeper = None if args.no_history else Keeper(args, once=once)
     settings = {"plain": args.plain or bool(args.schema), "stock": args.attention == "stock", "encoding": args.encoding}
     with (
         _leaving_on_signals(),
@@ -99,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
         session.documents = documents
         if once:
             return 130 if session.ask(question).finish_reason == "cancelled" else 0
-        converse(session, question, history=None if args.no_history else recent.folder() / "typed")
+        converse(session, question)
     return 0
 
 

@@ -102,15 +102,19 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
     """
     from sfi_gguf.chat.inputs.read import read_document
     from sfi_gguf.chat.model import Model
+    from sfi_gguf.cli import leftovers
     from sfi_gguf.policy import SfiConfig
 
+    leftovers.remove()
     template = read_document(args.chat_template_file) if args.chat_template_file else None
     name = name or model_name(args)
     configs = {"sfi": SfiConfig(), "fast": SfiConfig.fast(), "dense": SfiConfig.dense(), "stock": None}
     sfi = sfi or configs[args.attention]
+    name = _default_model() if name is None else name
+    cache_dir, cache_bytes = _prompt_cache(args)
     with download_bar() as on_download:
         return Model(
-            _default_model() if name is None else name,
+            name,
             n_ctx=args.ctx_size,
             n_threads=args.threads,
             n_gpu_layers=args.gpu_layers,
@@ -121,8 +125,8 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
             rope_scale=args.rope_scale,
             yarn_orig_ctx=args.yarn_orig_ctx,
             chat_template=template,
-            cache_dir=None if args.no_cache else _open_prompt_cache(args.cache_size),
-            cache_bytes=int(args.cache_size * 1e9),
+            cache_dir=cache_dir,
+            cache_bytes=cache_bytes,
             on_download=on_download,
         )
 
@@ -136,6 +140,15 @@ def prompt_cache_folder() -> Path:
 def eval_cache_folder() -> Path:
     """With a cap of its own, so that an evaluation never pushes out the user's documents."""
     return prompt_cache_folder() / "eval"
+
+
+def _prompt_cache(args: argparse.Namespace) -> tuple[Path | None, int]:
+    """Its folder and its cap in bytes. With --no-history it is only read."""
+    if args.no_cache:
+        return None, 0
+    if getattr(args, "no_history", False):
+        return prompt_cache_folder(), 0
+    return _open_prompt_cache(args.cache_size), int(args.cache_size * 1e9)
 
 
 def _open_prompt_cache(gigabytes: float) -> Path | None:

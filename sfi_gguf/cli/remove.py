@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,13 +25,18 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sfi_gguf.cli.repl import recent
+    from sfi_gguf.cli import leftovers
+    from sfi_gguf.cli.repl import recent, traces
 
-    chats = {path.parent.name: path.parent for path in recent.chats()}
+    chats = [path for path in recent.chats() if path.parent.name in args.names]
+    names = dict.fromkeys(path.parent.name for path in chats)
     # A typo in any name deletes nothing.
-    models = dict.fromkeys(_find(name) for name in args.names if name not in chats)
-    for name in chats.keys() & args.names:
-        shutil.rmtree(chats[name])
+    models = dict.fromkeys(_find(name) for name in args.names if name not in names)
+    leftovers.remove()
+    if chats:
+        with recent.lock():
+            traces.delete(chats)
+    for name in names:
         print(printable(f"Deleted the chat {name}."))
     for model in models:
         _delete(model)

@@ -353,11 +353,11 @@ def test_the_prompt_cache_is_announced_once_listed_and_cleared(chat, capfd, hell
     assert main(["cache", "clear"]) == 0
     assert (list((cache / "prompts").iterdir()), len(last_chat())) == ([], 2)
     assert main(["cache", "clear", "--chats"]) == 0
-    assert [path for path in [*cache.rglob("*"), *data_folder.rglob("*")] if path.is_file()] == []
+    assert {path.name for path in [*cache.rglob("*"), *data_folder.rglob("*")] if path.is_file()} <= {"chats-v1.lock"}
 
 
 def test_nothing_is_kept_if_the_user_says_so(chat, hello, cache, data_folder):
-    chat(hello, "--no-cache", "--no-history", typed="word " * 300)
+    chat(hello, "--no-history", typed="word " * 300)
     assert (cache.exists(), data_folder.exists()) == (False, False)
 
 

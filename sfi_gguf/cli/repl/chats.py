@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from sfi_gguf.chat import storage
-from sfi_gguf.cli.repl import desktop, paths, recent, transcript
+from sfi_gguf.cli.repl import desktop, paths, recent, traces, transcript
 from sfi_gguf.cli.repl.session import Session
 from sfi_gguf.cli.terminal import note, printable, shortened, tell
 from sfi_gguf.errors import InputError, StateError
@@ -59,7 +59,9 @@ def save(session: Session, argument: str) -> None:
     if as_markdown:
         storage.write_text(path, transcript.markdown(session.conversation))
     else:
+        replaced = traces.texts_in(path) or set()
         session.conversation.save(path)
+        session.forget(replaced)
     note(f"saved {path}" + ", to read; under another name it is a chat that /load opens" * as_markdown)
 
 

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.history import History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
-from sfi_gguf.atomic import write_atomic
 from sfi_gguf.chat.inputs.read import MAX_BYTES
+from sfi_gguf.cli.repl.keeper import Keeper
 from sfi_gguf.cli.repl.slash import COMMANDS
 from sfi_gguf.cli.terminal import encodable, note, printable
 from sfi_gguf.errors import InputError
 
 _QUOTES = '"""'
 _SYSTEM = re.compile(r"^/(?:set +)?system +", re.I)  # a system message can have several lines too
-_HISTORY_BYTES = 1 << 20
-_LONGEST_KEPT = 16384  # characters; more is a pasted document
 
 
-def typed_entries(history: Path | None) -> Iterator[tuple[str, bool]]:
+def typed_entries(keeper: Keeper | None) -> Iterator[tuple[str, bool]]:
     session: PromptSession[str] = PromptSession(
         [("bold ansigreen", "> ")],
         multiline=True,
         prompt_continuation=lambda _width, _number, is_wrap: "" if is_wrap else [("ansigreen", ". ")],
-        history=_open_history(history),
+        history=_KeptHistory(keeper) if keeper else InMemoryHistory(),
         completer=_Completer(),
         complete_while_typing=False,
         reserve_space_for_menu=4,
@@ -117,24 +112,13 @@ def _paths(start: str, event: CompleteEvent) -> Iterator[Completion]:
         yield Completion(found.text.replace(" ", "\\ ") + ending, display=printable(found.display_text))
 
 
-class _PrivateHistory(FileHistory):
+class _KeptHistory(History):
+    def __init__(self, keeper: Keeper) -> None:
+        super().__init__()
+        self._keeper = keeper
+
+    def load_history_strings(self) -> Iterable[str]:
+        return reversed(self._keeper.typed_before())
+
     def store_string(self, string: str) -> None:
-        if len(string) <= _LONGEST_KEPT:
-            with suppress(OSError):
-                self.touch()
-                super().store_string(encodable(string))
-
-    def touch(self) -> None:
-        os.close(os.open(self.filename, os.O_CREAT | os.O_RDWR, 0o600))
-
-
-def _open_history(path: Path | None) -> History:
-    if path:
-        with suppress(OSError):
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            history = _PrivateHistory(path)
-            history.touch()
-            if path.stat().st_size > _HISTORY_BYTES:
-                write_atomic(path, path.read_bytes()[-_HISTORY_BYTES // 2 :].partition(b"\n\n")[2])
-            return history
-    return InMemoryHistory()
+        self._keeper.add_typed(encodable(string))

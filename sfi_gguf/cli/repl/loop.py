@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 
 from sfi_gguf.cli.repl import chats, files, slash
 from sfi_gguf.cli.repl.keyboard import piped_entries, typed_entries
@@ -14,7 +13,7 @@ from sfi_gguf.cli.terminal import note, warn
 from sfi_gguf.errors import ContextError, SfiError
 
 
-def converse(session: Session, question: str, history: Path | None) -> None:
+def converse(session: Session, question: str) -> None:
     """`question`, unless empty, is the first message."""
     if not sys.stdin.isatty():
         _follow_script(session, question, piped_entries())
@@ -27,7 +26,7 @@ def converse(session: Session, question: str, history: Path | None) -> None:
         _attempt(session, question, is_message=True)
     can_draw = sys.platform != "win32" or sys.stderr.isatty()  # there, a prompt needs a console
     try:
-        for entry, is_quoted in typed_entries(history) if can_draw else piped_entries():
+        for entry, is_quoted in typed_entries(session.keeper) if can_draw else piped_entries():
             print(file=sys.stderr)
             _attempt(session, entry, is_message=is_quoted)
     except slash.Leave:

@@ -1,31 +1,26 @@
-"""The chats that are kept, for --continue and /chats.
-
-Each has a folder. Messages are saved after every turn. The KV can be gigabytes, so it is saved only on leaving; after a
-kill the prompt cache has the long parts.
-"""
+"""The chats that are kept, for --continue and /chats. Each has a folder."""
 
 import argparse
 import json
 import os
-import secrets
 import shutil
-import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+from filelock import Timeout
 
-from sfi_gguf.atomic import write_atomic
+from sfi_gguf.atomic import drafting, locked, write_atomic
 from sfi_gguf.chat import storage
 from sfi_gguf.chat.attachments import Attachments
-from sfi_gguf.chat.conversation import Conversation
-from sfi_gguf.chat.storage import kv_path
-from sfi_gguf.cli.terminal import note, shortened
+from sfi_gguf.cli.terminal import shortened
 from sfi_gguf.errors import InputError, SfiError, StateError
 from sfi_gguf.models import cache_folder, find_local
 
 _FOLDER, _CHAT, _FLAGS, _ONCE = "chats-v1", "chat.json", "flags.json", "-once"
+_PATIENCE = 10.0  # seconds to wait for the lock
 # Without these the same messages would give another KV, or would not fit.
 MODEL_FLAGS = {
     "ctx_size": int,
@@ -38,6 +33,10 @@ MODEL_FLAGS = {
 }
 
 
+class Busy(StateError):
+    """Another run keeps the lock, as a suspended one may."""
+
+
 def folder() -> Path:
     chosen = os.environ.get("SFI_GGUF_DATA") or platformdirs.user_data_dir("sfi-gguf", appauthor=False)
     return Path(os.path.expanduser(chosen)).absolute() / _FOLDER  # noqa: PTH111  pathlib raises for an unknown ~user
@@ -46,6 +45,16 @@ def folder() -> Path:
 def folders() -> list[Path]:
     """That, and where the first release kept them."""
     return list(dict.fromkeys([folder(), cache_folder() / _FOLDER]))
+
+
+@contextmanager
+def lock() -> Iterator[None]:
+    """For whatever changes a kept chat or the typed history. It is held only for a moment."""
+    try:
+        with locked(folder().with_suffix(".lock"), _PATIENCE):
+            yield
+    except Timeout:
+        raise Busy("another run of sfi-gguf is changing the chats; let it go on or end it, and try again") from None
 
 
 def move_out_of_cache() -> None:
@@ -64,8 +73,7 @@ def _move(old: Path, new: Path) -> None:
     with suppress(OSError):
         old.rename(new)
         return
-    with tempfile.TemporaryDirectory(prefix=".", dir=new.parent) as drafts:
-        draft = Path(drafts, new.name)
+    with drafting(new) as draft:
         (shutil.copytree if old.is_dir() else shutil.copy2)(old, draft)
         draft.rename(new)
     (shutil.rmtree if old.is_dir() else os.unlink)(old)
@@ -74,9 +82,9 @@ def _move(old: Path, new: Path) -> None:
 def chats(*, with_once: bool = True) -> list[Path]:
     """The last first."""
     times = {}
-    for path in (path for each in folders() for path in each.glob(f"*/{_CHAT}")):
+    for path in (path for each in folders() for path in each.glob(f"[!.]*/{_CHAT}")):
         with suppress(OSError):
-            if with_once or not _is_once(path):
+            if with_once or not is_once(path):
                 times[path] = path.stat().st_mtime_ns
     return sorted(times, key=times.__getitem__, reverse=True)
 
@@ -141,76 +149,16 @@ def restore_flags(chat: Path, args: argparse.Namespace) -> None:
                 setattr(args, name, flags[name])
 
 
-def _is_once(chat: Path) -> bool:
+def save_flags(chat: Path, args: argparse.Namespace) -> None:
+    flags = {name: getattr(args, name) for name in MODEL_FLAGS}
+    if template := args.chat_template_file:
+        flags["chat_template_file"] = str(Path(template).absolute())
+    write_atomic(chat.with_name(_FLAGS), json.dumps(flags).encode())
+
+
+def path_of(name: str, *, once: bool) -> Path:
+    return folder() / (name + _ONCE * once) / _CHAT
+
+
+def is_once(chat: Path) -> bool:
     return chat.parent.name.endswith(_ONCE)
-
-
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_ino, status.st_mtime_ns, status.st_size
-    return None
-
-
-class Keeper:
-    """Saves one run's chat. `once` is for a single answer, of which only the last is kept: a script makes many.
-
-    A reopened chat is saved where it was. If another run has saved there meanwhile, this one goes on in a copy.
-    """
-
-    def __init__(self, args: argparse.Namespace, *, once: bool) -> None:
-        self._args = args
-        self._once = once and not args.resume
-        self._with_kv = not args.no_cache and not self._once
-        self._warned = False
-        self.restart()
-
-    def restart(self, earlier: Path | None = None) -> None:
-        """What follows is another chat, which may go on from `earlier`."""
-        if earlier and earlier.parent.parent == folder() and not (self._once or _is_once(earlier)):
-            self._path = earlier
-        else:
-            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}{_ONCE * self._once}"
-            self._path = folder() / name / _CHAT
-        self._seen = _stamp(self._path)
-        self.has_saved = False
-
-    def save(self, conversation: Conversation) -> None:
-        if _stamp(self._path) != self._seen:
-            self.restart()
-        try:
-            folder().mkdir(0o700, parents=True, exist_ok=True)
-            write_atomic(self._path.with_name(_FLAGS), json.dumps(self._flags()).encode())
-            conversation.save(self._path, kv=False)
-        except (OSError, StateError) as error:
-            self._warn(f"--continue will not find this chat: {error}")
-            return
-        self._seen, self.has_saved = _stamp(self._path), True
-        for other in chats() if self._once else ():
-            if _is_once(other) and other != self._path:
-                shutil.rmtree(other.parent, ignore_errors=True)
-
-    def save_kv(self, conversation: Conversation) -> None:
-        """Only the last chat keeps its KV."""
-        if not (self._with_kv and self.has_saved and _stamp(self._path) == self._seen):
-            return
-        try:
-            conversation.save(self._path)
-        except StateError as error:
-            self._warn(f"--continue may read the chat again: {error}")
-            return
-        for other in chats():
-            if other != self._path and kv_path(self._path).exists():
-                with suppress(OSError):
-                    kv_path(other).unlink()
-
-    def _flags(self) -> dict[str, object]:
-        flags = {name: getattr(self._args, name) for name in MODEL_FLAGS}
-        if template := self._args.chat_template_file:
-            flags["chat_template_file"] = str(Path(template).absolute())
-        return flags
-
-    def _warn(self, text: str) -> None:
-        if not self._warned:
-            self._warned = True
-            note(text)

@@ -11,8 +11,8 @@ from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Result, Source
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.reply import Reply
+from sfi_gguf.cli.repl.keeper import Keeper
 from sfi_gguf.cli.repl.models import Models
-from sfi_gguf.cli.repl.recent import Keeper
 from sfi_gguf.cli.repl.turn import ReadingBar, show_reply
 from sfi_gguf.cli.terminal import note
 from sfi_gguf.errors import ContextError, InputError
@@ -62,10 +62,23 @@ class Session:
         self.documents += new
         return new
 
+    def drop_documents(self) -> None:
+        """Those for the next message. A reading that was stopped has left them in the prompt cache."""
+        dropped, self.documents = self.documents, []
+        self.forget({document.text for document in dropped})
+
     def set_system(self, text: str) -> None:
         messages = self.conversation.messages
         n_old = int(bool(messages) and messages[0]["role"] == "system")
         messages[:n_old] = [{"role": "system", "content": text}] if text else []
+
+    def change_system(self, text: str) -> None:
+        old = self.system
+        self.set_system(text)
+        if (self.keeper and self.keeper.has_saved) or any(m["role"] == "user" for m in self.conversation.messages):
+            self.keep()
+        else:
+            self.forget({old} - {""})
 
     def ask(self, text: str) -> Result:
         n_messages = len(self.conversation.messages)
@@ -124,14 +137,18 @@ class Session:
     def clear(self) -> None:
         del self.conversation.messages[int(bool(self.system)) :]
         self.documents = []
-        self._restart(None)
+        self._last = None
+        if self.keeper:
+            self.keeper.restart()
 
     def load(self, path: Path) -> None:
         options: Options = {**self.options, "tool_choice": "none"}  # a program's chat may have tools, but we run none
         options.pop("tools", None)
         earlier, self.conversation = self.conversation, Conversation.load(path, self.conversation.model, **options)
         earlier.close()
-        self._restart(path)
+        self._last = None
+        if self.keeper:
+            self.keeper.reopen(path, self.conversation)
 
     def switch_model(self, name: str) -> None:
         messages, documents = self.conversation.messages, self.conversation_documents()
@@ -148,16 +165,15 @@ class Session:
         if self.keeper:
             self.keeper.save(self.conversation)
 
+    def forget(self, texts: set[str]) -> None:
+        if self.keeper:
+            self.keeper.forget(texts, self.conversation)
+
     def close(self) -> None:
         if self.keeper:
             with suppress(KeyboardInterrupt):  # the messages are saved, and the KV is only to save time
-                self.keeper.save_kv(self.conversation)
+                self.keeper.leave(self.conversation)
         self.conversation.close()
-
-    def _restart(self, path: Path | None) -> None:
-        self._last = None
-        if self.keeper:
-            self.keeper.restart(path)
 
     def _draw_seed(self) -> int:
         seed = self.options.get("seed")

@@ -67,9 +67,7 @@ def _model(session: Session, argument: str) -> None:
 def _system(session: Session, argument: str) -> None:
     if argument:
         quoted = re.fullmatch(r'"""(.*)"""|"([^"]*)"', argument, re.DOTALL)
-        session.set_system((quoted[1] or quoted[2] or "").strip() if quoted else argument)
-        if any(message["role"] == "user" for message in session.conversation.messages):
-            session.keep()
+        session.change_system((quoted[1] or quoted[2] or "").strip() if quoted else argument)
     note(f"system message: {shortened(session.system, 600)}" if session.system else "there is no system message")
 
 
