@@ -40,7 +40,7 @@ def announce(documents: Sequence[Document]) -> None:
 
 def list_files(session: Session, argument: str) -> None:
     if argument.lower() == "clear":
-        session.documents = []
+        session.drop_documents()
         return note("no file goes with your next message")
     if argument:
         raise InputError("write /files, or /files clear")
