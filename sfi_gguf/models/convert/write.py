@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
+from sfi_gguf.atomic import drafting
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models.convert.architecture import Architecture, Unsupported, Weight, architecture_of
 from sfi_gguf.models.convert.checkpoint import CONFIG, GENERATION, Tensor, read_json, read_tensors
@@ -42,8 +42,7 @@ def convert(folder: Path, target: Path, name: str, on_progress: OnProgress | Non
     log.info("converting %s to %s", name, QUANT)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="converting-", dir=target.parent) as scratch:
-            draft = Path(scratch, target.name)
+        with drafting(target) as draft:
             _write_header(draft, name, architecture, vocabulary, sampling)
             with draft.open("ab") as file:
                 _write_tensors(file, architecture, tensors, on_progress)
