@@ -68,9 +68,9 @@ def _clear(*, with_chats: bool) -> None:
     from sfi_gguf.cli.repl import recent
     from sfi_gguf.kv.prompt_cache import PromptCache
 
-    folders = [prompt_cache_folder(), *recent.folders()]
-    before = leftovers.bytes_in(folders)
+    folders, freed = [prompt_cache_folder(), *recent.folders()], sum(leftovers.sizes())
     leftovers.remove()
+    freed += leftovers.bytes_in(folders)
     for folder in (prompt_cache_folder(), eval_cache_folder()):
         PromptCache(folder).clear()
     for path in recent.chats():
@@ -80,7 +80,7 @@ def _clear(*, with_chats: bool) -> None:
             with recent.lock():
                 shutil.rmtree(folder)
     kept = " The messages of chats are kept; --chats clears those too." if recent.chats() else ""
-    print(f"Freed {size(max(before - leftovers.bytes_in(folders), 0))}.{kept}")
+    print(f"Freed {size(max(freed - leftovers.bytes_in(folders), 0))}.{kept}")
 
 
 def _date(seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""The unfinished files that killed runs left in the cache and data folders. They hold users' text."""
+"""The unfinished files that killed runs left in the cache and data folders. Most hold a user's text."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from sfi_gguf import atomic
 from sfi_gguf.cli.model_options import eval_cache_folder, prompt_cache_folder
 from sfi_gguf.cli.repl import recent
+from sfi_gguf.models.locate import converted_folder
 
 
 def sizes() -> list[int]:
@@ -30,7 +31,7 @@ def bytes_in(paths: list[Path]) -> int:
 
 def _folders() -> list[Path]:
     found = [prompt_cache_folder(), eval_cache_folder(), *recent.folders()]
-    for folder in recent.folders():
+    for folder in (converted_folder(), *recent.folders()):
         with suppress(OSError):
             found += [path for path in folder.iterdir() if path.is_dir() and not path.name.startswith(".")]
     return found

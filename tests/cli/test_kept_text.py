@@ -287,7 +287,8 @@ with ExitStack() as stack:
 @pytest.mark.parametrize("command", ["clear", "rm", "start"])
 def test_unfinished_files_go_unless_their_writer_lives(chat, capfd, hello, cache, holders, command):
     def start_writing(text, name):
-        paths = [folder / name for folder in (cache / "prompts", cache / "prompts/eval", recent.chats()[-1].parent)]
+        folders = [cache / "prompts", cache / "prompts/eval", cache / "converted-v1/user", recent.chats()[-1].parent]
+        paths = [folder / name for folder in folders]
         process = subprocess.Popen([sys.executable, "-c", WRITER, text, *paths], stdin=-1, stdout=-1)
         process.stdout.readline()
         return process, paths
@@ -297,16 +298,16 @@ def test_unfinished_files_go_unless_their_writer_lives(chat, capfd, hello, cache
     with killed, living:
         killed.kill()
         killed.wait()
-        for draft in cache.rglob("*.sfi-part"):
-            os.utime(draft, (0, 0)) if "b.kv" in draft.name else None  # a writer may be suspended for long
+        for draft in cache.rglob(".b.kv.*"):
+            os.utime(draft, (0, 0))  # a writer may be suspended for long
         assert main(["cache"]) == 0
-        assert ("Unfinished files of killed runs: 3, " in capfd.readouterr().out, holders()) == (True, {".sfi-part"})
+        assert ("Unfinished files of killed runs: 4, " in capfd.readouterr().out, holders()) == (True, {".sfi-part"})
         if command == "start":
             chat(hello, "--no-cache", "Three")
         else:
             assert main(["cache", "clear"] if command == "clear" else ["rm", names()[0]]) == 0
         assert holders() == set()
-    assert (living.returncode, [path.read_text() for path in paths]) == (0, ["whole"] * 3)
+    assert (living.returncode, [path.read_text() for path in paths]) == (0, ["whole"] * 4)
     assert list(cache.rglob(".*")) + list(recent.folder().rglob(".*")) == []
 
 
