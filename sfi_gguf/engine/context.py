@@ -7,6 +7,7 @@ import io
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from sfi_gguf._llama_cpp import llama_cpp
+from sfi_gguf._llama_cpp._internals import LlamaBatch
 from sfi_gguf.engine import backend, native
 from sfi_gguf.engine.checkpoints import Checkpoints, get_state, set_state
 from sfi_gguf.engine.config import ContextConfig, KvTypes
@@ -157,6 +159,18 @@ class Context:
         if self._stepper:
             self._stepper.restart()
         return done
+
+    def decode_apart(self, texts: Sequence[Sequence[int]], start: int = 0) -> None:
+        """For embeddings: one batch in which each text is a sequence, from position `start`. `clear` comes next."""
+        n_tokens = sum(map(len, texts))
+        with closing(LlamaBatch(n_tokens=n_tokens, embd=0, n_seq_max=1)) as batch:
+            for sequence, text in enumerate(texts):
+                batch.add_sequence(text, sequence, logits_all=True)
+            for i in range(n_tokens):
+                batch.batch.pos[i] += start
+            with backend.logged(quiet=self._quiet):
+                if status := llama_cpp.llama_decode(self.ctx, batch.batch):
+                    raise DecodeError(f"llama_decode returned {status}", status)
 
     def step(self, tokens: Sequence[int], cancel: Cancel | None = None, draft: Sequence[int] = ()) -> list[Kind]:
         """Evaluates a reply's next tokens in one batch, each with the step that it would take alone and with logits.
