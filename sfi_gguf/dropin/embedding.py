@@ -11,7 +11,6 @@ import numpy as np
 import numpy.typing as npt
 
 from sfi_gguf._llama_cpp import llama_cpp
-from sfi_gguf._llama_cpp._internals import LlamaBatch
 from sfi_gguf.engine.context import Context
 from sfi_gguf.errors import ContextError
 
@@ -21,10 +20,10 @@ Texts = list[list[int]]
 
 @dataclass(frozen=True)
 class Embedding:
-    """`ctx` was made with `params`. `open_context` makes another like it, for texts that are too long for one batch."""
+    """`context` was made with `params`. `open_context` makes another like it, for texts too long for one batch."""
 
     model: int
-    ctx: int
+    context: Context
     params: Any
     open_context: Callable[[Any], Context]
 
@@ -40,17 +39,22 @@ class Embedding:
         return [*tokens[: limit - 1], tokens[-1]] if is_closed else tokens[:limit]  # a model may pool at that token
 
     def of(self, texts: Texts) -> list[Vectors]:
-        room = llama_cpp.llama_n_ubatch(self.ctx)
+        room = self._room
         short = [text for text in texts if 0 < len(text) <= room]
         long = [text for text in texts if len(text) > room]
-        of_short = (vectors for batch in self._batches(short, room) for vectors in self._read(self.ctx, batch))
+        of_short = (vectors for batch in self._batches(short, room) for vectors in self._read(self.context, batch))
         of_long = iter(self._read_long(long) if long else ())
         nothing = np.zeros(self._width if self._is_pooled else (0, self._width), np.float32)
         return [next(of_long if len(text) > room else of_short) if text else nothing for text in texts]
 
     @property
+    def _room(self) -> int:
+        """The tokens that are pooled together."""
+        return int(llama_cpp.llama_n_ubatch(self.context.ctx))
+
+    @property
     def _pooling(self) -> int:
-        return int(llama_cpp.llama_pooling_type(self.ctx))
+        return int(llama_cpp.llama_pooling_type(self.context.ctx))
 
     @property
     def _is_pooled(self) -> bool:
@@ -73,36 +77,30 @@ class Embedding:
 
     def _read_long(self, texts: Texts) -> list[Vectors]:
         """A causal model reads a text in pieces, which saves memory. Any other needs it in one batch."""
-        is_causal = llama_cpp.llama_get_memory(self.ctx) and llama_cpp.llama_get_causal_attn(self.ctx)
+        is_causal = llama_cpp.llama_get_memory(self.context.ctx) and llama_cpp.llama_get_causal_attn(self.context.ctx)
         params = type(self.params).from_buffer_copy(self.params)
         params.n_ctx, params.n_seq_max = max(map(len, texts)), 1
-        params.n_batch = params.n_ubatch = size = llama_cpp.llama_n_ubatch(self.ctx) if is_causal else params.n_ctx
+        params.n_batch = params.n_ubatch = size = self._room if is_causal else params.n_ctx
         if not is_causal and params.flash_attn_type == llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED:
             params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_AUTO  # or each head holds all pairs of tokens
         with closing(self.open_context(params)) as context:
-            return [self._read_in_pieces(context.ctx, text, size) for text in texts]
+            return [self._read_in_pieces(context, text, size) for text in texts]
 
-    def _read_in_pieces(self, ctx: int, text: list[int], size: int) -> Vectors:
+    def _read_in_pieces(self, context: Context, text: list[int], size: int) -> Vectors:
         pieces = {start: text[start : start + size] for start in range(0, len(text), size)}
-        vectors = [self._read(ctx, [piece], start)[0] for start, piece in pieces.items()]
+        vectors = [self._read(context, [piece], start)[0] for start, piece in pieces.items()]
         if not self._is_pooled:
             return np.concatenate(vectors)
         if self._pooling == llama_cpp.LLAMA_POOLING_TYPE_MEAN:
             return np.asarray(np.average(vectors, axis=0, weights=list(map(len, pieces.values()))), np.float32)
         return vectors[0 if self._pooling == llama_cpp.LLAMA_POOLING_TYPE_CLS else -1]
 
-    def _read(self, ctx: int, texts: Texts, start: int = 0) -> list[Vectors]:
+    def _read(self, context: Context, texts: Texts, start: int = 0) -> list[Vectors]:
         """One batch, in which each text is a sequence that goes on at position `start`."""
         if start == 0:
-            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(ctx), True)
-        ends = np.cumsum([len(text) for text in texts])
-        with closing(LlamaBatch(n_tokens=int(ends[-1]), embd=0, n_seq_max=1)) as batch:
-            for sequence, text in enumerate(texts):
-                batch.add_sequence(text, sequence, logits_all=True)
-            for i in range(ends[-1] if start else 0):
-                batch.batch.pos[i] += start
-            if status := llama_cpp.llama_decode(ctx, batch.batch):
-                raise RuntimeError(f"llama_decode returned {status}")
+            context.clear()
+        context.decode_apart(texts, start)
+        ctx, ends = context.ctx, np.cumsum([len(text) for text in texts])
         if self._is_pooled:
             return [_copy(llama_cpp.llama_get_embeddings_seq(ctx, i), self._width) for i in range(len(texts))]
         return np.split(_copy(llama_cpp.llama_get_embeddings(ctx), int(ends[-1]), self._width), ends[:-1])

@@ -196,13 +196,15 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         """
         if not self.context_params.embeddings:
             raise RuntimeError("this model was not loaded for embeddings; give Llama embedding=True")
-        embedding = Embedding(self.model, self.ctx, self.context_params, self._open_like)
+        embedding = Embedding(self.model, self._context, self.context_params, self._open_like)
         texts = [self.tokenize(text.encode()) for text in ([input] if isinstance(input, str) else input)]
         limit = max(self._model.n_ctx_train(), self.context_params.n_ctx if self._may_stretch else 0)
         texts = [embedding.fitted(tokens, limit, truncate=truncate) for tokens in texts]
         self._settle()
         try:
             vectors = [(normalized(each) if normalize else each).tolist() for each in embedding.of(texts)]
+        except DecodeError as error:
+            raise RuntimeError(str(error)) from None
         finally:
             self._context.clear()
             self.reset()
