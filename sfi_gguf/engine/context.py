@@ -169,7 +169,7 @@ class Context:
             for i in range(n_tokens):
                 batch.batch.pos[i] += start
             with backend.logged(quiet=self._quiet):
-                if status := llama_cpp.llama_decode(self.ctx, batch.batch):
+                if status := native.decode(self.ctx, batch.batch):
                     raise DecodeError(f"llama_decode returned {status}", status)
 
     def step(self, tokens: Sequence[int], cancel: Cancel | None = None, draft: Sequence[int] = ()) -> list[Kind]:
