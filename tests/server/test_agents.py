@@ -7,7 +7,8 @@ import ollama
 import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
-from server_tools import CHAT, CITY, events_of, serving, user
+from server_tools import CALLS, CHAT, CITY, events_of, serving, user
+from server_tools import TOOLS as CITY_TOOLS
 from wired_models import MARKERS, write_script_model
 
 from sfi_gguf import Model
@@ -146,3 +147,24 @@ def test_reasoning_tokens_are_counted(agent, marker):
     assert response["usage"]["output_tokens"] == 7
     assert response["usage"]["output_tokens_details"] == chat["usage"]["completion_tokens_details"] == counted
     assert marker.chat(A).json["usage"]["completion_tokens_details"] == {"reasoning_tokens": 0}
+
+
+def test_ollamas_answers_name_the_model_that_wrote_them(marker):
+    client, short = ollama.Client(marker.url), {"num_predict": 1}
+    answers = [*client.chat("mixtral:8x22b", user(A), options=short, stream=True), client.chat("mixtral:8x22b")]
+    answers.append(client.generate("mixtral:8x22b", A, options=short))
+    assert {answer.model for answer in answers} == {"marker"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ollamas_calls_have_an_index(agent, stream):
+    lines = agent.ask("/api/chat", {"messages": user("Hi"), "tools": CITY_TOOLS, "stream": stream}).data.splitlines()
+    calls = [call for line in lines for call in json.loads(line)["message"].get("tool_calls", ())]
+    assert [call.keys() for call in calls] == [{"id", "function"}] * 2
+    assert [call["function"] for call in calls] == [
+        {"index": index, "name": name, "arguments": arguments} for index, (name, arguments) in enumerate(CALLS)
+    ]
+
+
+def test_ollamas_version_is_one_that_has_responses(marker):
+    assert tuple(map(int, marker.ask("/api/version").json["version"].split("."))) >= (0, 13, 4)  # or Codex refuses it

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import json
 import time
 from datetime import datetime, timezone
@@ -23,7 +24,7 @@ from sfi_gguf.server.protocols import shared
 from sfi_gguf.server.routes import Body, Items, Route
 from sfi_gguf.server.service import Ask, Plan, Service, Vectors
 
-VERSION = "0.12.11"  # of Ollama: clients look at it to know what the API has
+VERSION = "0.14.0"  # the first Ollama with both Responses and Messages; clients look at it to know what the API has
 _FILE_TYPES = {int(kind): kind.name.partition("_")[2] for kind in LlamaFileType}
 
 
@@ -99,6 +100,7 @@ class OllamaAnswer(Answer):
 
     def __init__(self, model_name: str, *, is_chat: bool) -> None:
         self._model_name, self._is_chat, self._began = model_name, is_chat, time.monotonic()
+        self._call_indices = itertools.count()
 
     def whole(self, results: list[Result]) -> Json:
         (result,) = results
@@ -127,12 +129,16 @@ class OllamaAnswer(Answer):
     ) -> Json:
         said: Json = {"thinking": thought} if thought else {}
         if calls:
-            said["tool_calls"] = [shared.call(call.id, call.name, json.loads(call.arguments)) for call in calls]
+            said["tool_calls"] = [self._call(call) for call in calls]
         said = (
             {"message": {"role": "assistant", "content": text, **said}} if self._is_chat else {"response": text, **said}
         )
         said |= {"logprobs": [logprob_entry(entry) for entry in logprobs]} if logprobs else {}
         return {"model": self._model_name, "created_at": _date(time.time()), **said, "done": False}
+
+    def _call(self, call: ToolCall) -> Json:
+        function = {"index": next(self._call_indices), "name": call.name, "arguments": json.loads(call.arguments)}
+        return {"id": call.id, "function": function}
 
     def _ending(self, result: Result) -> Json:
         return {
@@ -181,7 +187,7 @@ def routes(service: Service) -> list[Route]:
         return found
 
     def reply(ask: Ask | None, body: _Request, *, is_chat: bool) -> Plan | Json:
-        answer = OllamaAnswer(body.model or service.name, is_chat=is_chat)
+        answer = OllamaAnswer(service.name, is_chat=is_chat)
         if ask is None:  # an empty request loads the model
             return answer.line() | {"done": True, "done_reason": "load"}
         return service.reply(ask, answer, stream=body.stream)
