@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -36,7 +37,7 @@ def parse_object(data: bytes) -> dict[str, Any]:
     _check_values(data)
     try:
         # Unlike pydantic's parser, this one lets half an emoji through, as JavaScript clients cut and resend them.
-        body = json.loads(data)
+        body = json.loads(data, parse_float=_finite, parse_constant=_finite)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -45,6 +46,13 @@ def parse_object(data: bytes) -> dict[str, Any]:
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
     _check_depth(body)
     return body
+
+
+def _finite(spelling: str) -> float:
+    """Python reads NaN and Infinity, and 1e999 as infinite. An answer that echoed one would not be JSON."""
+    if not math.isfinite(number := float(spelling)):
+        raise ApiError(400, "invalid_value", "The body holds NaN or an infinite number. Send a finite one, or null.")
+    return number
 
 
 def _check_values(data: bytes) -> None:

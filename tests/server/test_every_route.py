@@ -185,3 +185,10 @@ def test_millions_of_empty_messages(capped, count, code):
 
 def test_signs_within_a_text_are_no_values(marker):
     assert marker.chat(A, metadata={"a": '\\", [{' * body.MAX_VALUES}).text == A * 4
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "-Infinity", "1e999"])
+def test_a_number_that_could_not_be_sent_back_as_json_is_refused(marker, number):
+    for echoed in ({"metadata": {"a": ["?"]}}, {"tools": [{"type": "web_search", "a": "?"}]}):
+        data = json.dumps({"input": A, "max_output_tokens": 1} | echoed).replace('"?"', number)
+        assert marker.ask("/v1/responses", data).refusal == (400, "invalid_value")
