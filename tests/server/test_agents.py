@@ -12,7 +12,7 @@ from server_tools import TOOLS as CITY_TOOLS
 from wired_models import MARKERS, write_script_model
 
 from sfi_gguf import Model
-from sfi_gguf.server.protocols.shared import UNSEEN
+from sfi_gguf.server.protocols.media import UNSEEN
 
 A = MARKERS[0]
 PATCH = '*** Begin Patch\n+print("é")\n*** End Patch'
@@ -114,6 +114,30 @@ def test_an_image_from_a_tool_does_not_end_the_chat(coder):
         assert coder.ask(path, sent, {"anthropic-beta": "not-invented-yet"}).status == 200
         assert UNSEEN in str(coder.seen.messages[-1]["content"]), path
     assert coder.ask("/v1/responses", {"input": user([{"type": "input_image"}])}).refusal == (400, "invalid_value")
+
+
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAAB"
+UNREADABLE = [
+    (CHAT, [{"type": "image_url", "image_url": {"url": "data:,"}}], "An image"),
+    (CHAT, [{"type": "input_audio", "input_audio": {"data": "AAAA"}}], "Audio"),
+    (CHAT, [{"type": "file", "file": {"filename": "a.png", "file_data": PNG}}], "A file"),
+    ("/v1/responses", [{"type": "input_image", "image_url": "data:,"}], "An image"),
+    ("/v1/responses", [{"type": "input_audio"}], "Audio"),
+    ("/v1/responses", [{"type": "input_file", "file_id": "a"}], "A file"),
+    ("/v1/messages", [{"type": "image", "source": {}}], "An image"),
+    ("/v1/messages", [{"type": "document", "source": {"type": "file", "file_id": "a"}}], "A file"),
+    ("/api/chat", None, "An image"),
+]
+
+
+@pytest.mark.parametrize(("path", "parts", "note"), UNREADABLE)
+def test_what_cannot_be_read_is_refused_only_in_the_last_message(coder, path, parts, note):
+    key, words = "input" if path == "/v1/responses" else "messages", {"type": "text", "text": "Look"}
+    first = user([*parts, words]) if parts else [{"role": "user", "content": "Look", "images": [PNG]}]
+    assert coder.ask(path, {key: first}).status == 400
+    assert coder.ask(path, {key: [*first, *user("Never mind")]}).status == 200
+    shown = str(coder.seen.messages[0]["content"])
+    assert f"({note}, which you cannot" in shown and "Look" in shown
 
 
 def test_an_unknown_field_is_logged_once_and_ignored(marker, caplog):

@@ -148,7 +148,7 @@ def test_anthropics_key_errors_and_default(marker_model):
         with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: 9\d+ tokens > 8192 maximum"):
             claude(server, "secret").messages.create(model="any", max_tokens=1, messages=user("a" * 9000))
         with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\].content\[0\], its type is not supported"):
-            claude(server, "secret").messages.create(model="any", max_tokens=1, messages=user([{"type": "image"}]))
+            claude(server, "secret").messages.create(model="any", max_tokens=1, messages=user([{"type": "smell"}]))
 
 
 @either_way

@@ -14,7 +14,7 @@ from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Message, Reasoning, Result, Text, ToolCall
 from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id
 from sfi_gguf.server.errors import ApiError
-from sfi_gguf.server.protocols import shared
+from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.protocols.openai import JsonSchema
 from sfi_gguf.server.routes import Items, Route
 from sfi_gguf.server.service import Ask, Plan, Service
@@ -31,8 +31,8 @@ class TextBlock(BaseModel):
 
 
 class DocumentSource(BaseModel):
-    type: Literal["base64", "text"]
-    data: str
+    type: str
+    data: str | None = None  # a URL or a file's id has none
 
 
 class DocumentBlock(BaseModel):
@@ -72,40 +72,40 @@ class ToolResultBlock(BaseModel):
     is_error: bool | None = None
 
 
-Block: TypeAlias = TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+Block: TypeAlias = TextBlock | DocumentBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
 
 
 class Turn(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: str | Items[Annotated[Block, Field(discriminator="type")]]
 
-    def messages(self, files: shared.Files) -> Iterator[Message]:
+    def messages(self, files: media.Files, *, is_last: bool) -> Iterator[Message]:
         blocks = [] if isinstance(self.content, str) else self.content
         results = [block for block in blocks if isinstance(block, ToolResultBlock)]
         for result in results:
             content = "Error: " * bool(result.is_error) + _text(result.content or "", files)
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
-        if (content := _text(self.content, files)) or not results:
+        if (content := _text(self.content, files, is_new=is_last)) or not results:
             thought = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
             calls = [shared.call(use.id, use.name, use.input) for use in blocks if isinstance(use, ToolUseBlock)]
             yield {"role": self.role, "content": content, "reasoning_content": thought, "tool_calls": calls}
 
 
-def _text(content: str | Sequence[Block | ResultPart], files: shared.Files) -> str:
+def _text(content: str | Sequence[Block | ResultPart], files: media.Files, *, is_new: bool = False) -> str:
     def parts() -> Iterator[str | Document]:
         for block in content:
             if isinstance(block, TextBlock) and not block.text.startswith(_BILLING):
                 yield block.text
-            elif isinstance(block, DocumentBlock) and block.source.type == "text":
+            elif isinstance(block, DocumentBlock) and block.source.type == "text" and block.source.data is not None:
                 yield files.added(Document(block.title or "file", block.source.data))
             elif isinstance(block, DocumentBlock):
-                yield files.decoded(block.title, block.source.data)
+                yield files.decoded(block.title, block.source.data, is_new=is_new)
             elif isinstance(block, ImageBlock):
-                yield shared.UNSEEN
+                yield media.noted(media.UNSEEN, is_new=is_new)
             elif isinstance(block, ToolReferenceBlock):
                 yield block.tool_name
 
-    return content if isinstance(content, str) else shared.content_of(parts())
+    return content if isinstance(content, str) else media.content_of(parts())
 
 
 class Tool(BaseModel):
@@ -138,9 +138,10 @@ class MessagesRequest(shared.Sampling, shared.Thinking):
     output_format: JsonSchema | None = None
 
     def ask(self, service: Service) -> Ask:
-        files, choice = shared.Files(), self.tool_choice
+        files, choice = media.Files(), self.tool_choice
         messages = [{"role": "system", "content": text}] if (text := _text(self.system, files)) else []
-        messages += [message for turn in self.messages for message in turn.messages(files)]
+        for turn in self.messages:
+            messages += turn.messages(files, is_last=turn is self.messages[-1])
         # Thinking is off unless asked for: clients take the first block for the text.
         defaults = {"reasoning": False, **service.settings.defaults}
         options = self.with_thinking(self.sampling(defaults, 1 if self.max_tokens == 0 else self.max_tokens))

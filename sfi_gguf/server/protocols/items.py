@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BaseModel, Discriminator, Field, Tag
 
+from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Message
 from sfi_gguf.server.answers import Json
-from sfi_gguf.server.protocols import shared
+from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.protocols.toolbox import flat_name
 from sfi_gguf.server.routes import Items
 
@@ -30,16 +31,12 @@ class FilePart(BaseModel):
     file_data: str | None = None
 
 
-class ImagePart(BaseModel):
-    type: Literal["input_image"]
-
-    @property
-    def text(self) -> str:
-        return shared.UNSEEN
+class MediaPart(BaseModel):
+    type: Literal["input_image", "input_audio"]
 
 
-Parts: TypeAlias = str | Items[Annotated[TextPart | RefusalPart | FilePart, Field(discriminator="type")]]
-Output: TypeAlias = str | Items[Annotated[TextPart | RefusalPart | FilePart | ImagePart, Field(discriminator="type")]]
+Part: TypeAlias = TextPart | RefusalPart | FilePart | MediaPart
+Parts: TypeAlias = str | Items[Annotated[Part, Field(discriminator="type")]]
 
 
 class MessageItem(BaseModel):
@@ -64,7 +61,7 @@ class CallItem(BaseModel):
 class OutputItem(BaseModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: Output
+    output: Parts
 
 
 class ToolsItem(BaseModel):
@@ -102,16 +99,19 @@ Item: TypeAlias = Annotated[
 ]
 
 
-def messages_of(items: Sequence[Item], files: shared.Files) -> list[Message]:
+def messages_of(items: Sequence[Item], files: media.Files) -> list[Message]:
     """The reasoning, text and calls of one reply are separate items, and become one message."""
     messages: list[Message] = []
 
-    def text(parts: Parts | Output) -> str:
-        if isinstance(parts, str):
-            return parts
-        return shared.content_of(
-            files.decoded(part.filename, part.file_data) if isinstance(part, FilePart) else part.text for part in parts
-        )
+    def read(part: Part, is_new: bool) -> str | Document:
+        if isinstance(part, FilePart):
+            return files.decoded(part.filename, part.file_data, is_new=is_new)
+        if isinstance(part, MediaPart):
+            return media.noted(media.UNSEEN if part.type == "input_image" else media.UNHEARD, is_new=is_new)
+        return part.text
+
+    def text(parts: Parts, *, is_new: bool = False) -> str:
+        return parts if isinstance(parts, str) else media.content_of(read(part, is_new) for part in parts)
 
     def reply(*taken: str) -> Message:
         if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, taken)):
@@ -129,5 +129,5 @@ def messages_of(items: Sequence[Item], files: shared.Files) -> list[Message]:
         elif isinstance(item, MessageItem) and item.role == "assistant":
             reply("content")["content"] = text(item.content)
         elif isinstance(item, MessageItem):
-            messages.append({"role": item.role, "content": text(item.content)})
+            messages.append({"role": item.role, "content": text(item.content, is_new=item is items[-1])})
     return messages

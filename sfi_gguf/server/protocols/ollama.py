@@ -19,8 +19,8 @@ from pydantic import BaseModel, Field
 from sfi_gguf.chat.events import Event, Logprob, Message, Reasoning, Result, Text, ToolCall
 from sfi_gguf.models import check_model
 from sfi_gguf.server.answers import Answer, Json, compact, extras, logprob_entry
-from sfi_gguf.server.errors import ApiError, invalid
-from sfi_gguf.server.protocols import shared
+from sfi_gguf.server.errors import ApiError
+from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.routes import Body, Items, Route
 from sfi_gguf.server.service import Ask, Plan, Service, Vectors
 
@@ -59,12 +59,12 @@ class OllamaMessage(BaseModel):
     tool_call_id: str | None = None
     images: Items[object] | None = None
 
-    def message(self) -> Message:
-        if self.images and self.role != "tool":
-            raise invalid("messages", "the model reads no images")
-        content = f"{self.content or ''}\n{shared.UNSEEN}" if self.images else self.content
+    def message(self, *, is_last: bool) -> Message:
+        role, content = self.role.lower(), self.content
+        if self.images:
+            content = f"{content or ''}\n{media.noted(media.UNSEEN, is_new=is_last and role != 'tool')}"
         same = {"content": content, "tool_calls": self.tool_calls, "tool_call_id": self.tool_call_id}
-        return {"role": self.role.lower(), "reasoning_content": self.thinking, "name": self.tool_name, **same}
+        return {"role": role, "reasoning_content": self.thinking, "name": self.tool_name, **same}
 
 
 class OllamaChatRequest(_Request):
@@ -194,7 +194,7 @@ def routes(service: Service) -> list[Route]:
 
     def chat(body: OllamaChatRequest) -> Plan | Json:
         options = body.with_thinking(body.chosen(defaults)) | shared.tool_options(body.tools, "auto", parallel=True)
-        messages = [each.message() for each in body.messages]
+        messages = [each.message(is_last=each is body.messages[-1]) for each in body.messages]
         if messages[1:] and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
             options["continue_final_message"] = True
         return reply(Ask(options=options, messages=messages) if messages else None, body, is_chat=True)

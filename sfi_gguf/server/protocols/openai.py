@@ -18,9 +18,11 @@ from sfi_gguf.chat.events import Event, Logprob, Message, Piece, Reasoning, Resu
 from sfi_gguf.server import fields
 from sfi_gguf.server.answers import Answer, Json, extras, logprob_entry, new_id, timings
 from sfi_gguf.server.errors import ApiError, invalid
-from sfi_gguf.server.protocols import shared
+from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.routes import Body, Items, Route
 from sfi_gguf.server.service import MAX_REPLIES, Ask, Plan, Service, Vectors
+
+_NOTES = {"image_url": media.UNSEEN, "input_audio": media.UNHEARD}
 
 
 class StreamOptions(BaseModel):
@@ -120,8 +122,8 @@ class ChatRequest(ReplyRequest, shared.Thinking):
         options = self.with_thinking(self.options(service.settings.defaults)) | self._tool_options()
         options["logprobs"] = self.top_logprobs if self.logprobs or self.top_logprobs else None
         options["continue_final_message"] = self.continue_final_message
-        files = shared.Files()
-        messages = [_with_files_read(message, files) for message in self.messages]
+        files = media.Files()
+        messages = [_with_files_read(each, files, is_last=each is self.messages[-1]) for each in self.messages]
         return Ask(options=options, messages=messages, documents=files.documents, n=self.n)
 
     def _tool_options(self) -> Json:
@@ -134,23 +136,24 @@ class ChatRequest(ReplyRequest, shared.Thinking):
         return shared.tool_options(self.tools, choice.allowed_tools.mode, parallel, names)
 
 
-def _with_files_read(message: Message, files: shared.Files) -> Message:
+def _with_files_read(message: Message, files: media.Files, *, is_last: bool) -> Message:
     """Other faults in it are the library's to name."""
     parts = message.get("content")
     if not isinstance(parts, list):
         return message
-    documents, rest = [], []
+    documents, rest, is_new = [], [], is_last and message.get("role") != "tool"
     for part in parts:
-        if isinstance(part, dict) and part.get("type") == "file":
+        kind = str(part.get("type")) if isinstance(part, dict) else None
+        if kind == "file":
             file = part["file"] if isinstance(part.get("file"), dict) else {}
-            documents.append(files.decoded(file.get("filename"), file.get("file_data")))
-        elif isinstance(part, dict) and part.get("type") == "image_url" and message.get("role") == "tool":
-            rest.append({"type": "text", "text": shared.UNSEEN})
+            documents.append(files.decoded(file.get("filename"), file.get("file_data"), is_new=is_new))
+        elif kind in _NOTES:
+            rest.append({"type": "text", "text": media.noted(_NOTES[kind], is_new=is_new)})
         else:
             rest.append(part)
     if not documents:
         return message | {"content": rest}
-    return message | {"content": [{"type": "text", "text": shared.content_of(documents) + "\n"}, *rest]}
+    return message | {"content": [{"type": "text", "text": media.content_of(documents) + "\n"}, *rest]}
 
 
 class EmbeddingRequest(Body):

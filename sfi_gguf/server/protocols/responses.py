@@ -14,7 +14,7 @@ from pydantic import BaseModel, TypeAdapter
 from sfi_gguf.chat.events import Reasoning, Result, Text, ToolCall
 from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id
 from sfi_gguf.server.errors import ApiError, invalid
-from sfi_gguf.server.protocols import shared
+from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.protocols.items import Item, MessageItem, Reference, ToolsItem, messages_of
 from sfi_gguf.server.protocols.openai import ResponseFormat
 from sfi_gguf.server.protocols.store import Store
@@ -190,7 +190,7 @@ def routes(service: Service) -> list[Route]:
     store = Store()
 
     def create(body: ResponsesRequest) -> Plan:
-        history, files = body.history(store), shared.Files()
+        history, files = body.history(store), media.Files()
         first = [{"role": "system", "content": body.instructions}] if body.instructions else []
         added = (tool for item in history if isinstance(item, ToolsItem) for tool in item.tools)
         toolbox, messages = Toolbox([*body.tools, *added]), first + messages_of(history, files)

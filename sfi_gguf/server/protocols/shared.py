@@ -4,23 +4,15 @@
 
 from __future__ import annotations
 
-import base64
-import binascii
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from sfi_gguf.chat.attachments import attach
-from sfi_gguf.chat.document import MAX_CHARACTERS, Document, from_bytes
 from sfi_gguf.server.answers import Json
 from sfi_gguf.server.errors import invalid
 from sfi_gguf.server.routes import Body, Items
 from sfi_gguf.server.service import SEEDS
-
-MAX_FILES = 256  # of one request
-# For one in a tool's result. An agent cannot take that back, so a refusal would end its chat.
-UNSEEN = "(An image, which you cannot see.)"
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Mode = Literal["auto", "none", "required"]
@@ -138,35 +130,3 @@ def tool_options(tools: list[Json], mode: Mode, parallel: bool, only: Iterable[s
 
 def call(id: str | None, name: str, arguments: object) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-class Files:
-    """Those of one request."""
-
-    def __init__(self) -> None:
-        self.documents: list[Document] = []
-        self._n_characters = 0
-
-    def decoded(self, name: object, data: object) -> Document:
-        """`data` is base64, or a data: URL."""
-        if not isinstance(data, str) or not isinstance(name, str | None):
-            raise invalid("file", "it must come with its data, in base64; the server keeps no files and fetches no URL")
-        try:
-            raw = base64.b64decode("".join(data.rpartition(",")[2].split()), validate=True)
-        except (binascii.Error, ValueError):
-            raise invalid("file", "its data is not base64") from None
-        return self.added(from_bytes(name or "file", raw))
-
-    def added(self, document: Document) -> Document:
-        self.documents.append(document)
-        self._n_characters += len(document.text)
-        if len(self.documents) > MAX_FILES or self._n_characters > MAX_CHARACTERS:
-            raise invalid("file", f"a request may have {MAX_FILES} files, with {MAX_CHARACTERS:,} characters in all")
-        return document
-
-
-def content_of(parts: Iterable[str | Document]) -> str:
-    """The files first, as in a chat, so that another question about them finds them cached."""
-    listed = list(parts)
-    words = "\n".join(part for part in listed if isinstance(part, str))
-    return attach([part for part in listed if isinstance(part, Document)], words)
