@@ -104,6 +104,12 @@ def checked(options: Mapping[str, Any]) -> Options:
     return cast(Options, given)
 
 
+def may_reason(options: Options) -> bool:
+    """False if the options turn reasoning off, in any of their ways."""
+    switch = options.get("reasoning", (options.get("template_kwargs") or {}).get("enable_thinking", True))
+    return bool(switch) and not options.get("grammar") and options.get("reasoning_budget") != 0
+
+
 def check_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:
     is_kind = isinstance(value, int if kind is int else int | float) and not isinstance(value, bool)
     if not is_kind or not low <= value <= high:

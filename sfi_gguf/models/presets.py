@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from sfi_gguf.models.advice import NO_ADVICE, Advice
+
 # Ollama's parameters by our names for them. Its num_ctx would only shorten a context that grows as it fills.
 _SAME = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty", "seed")
 _PARAMETERS = {name: name for name in (*_SAME, "stop")} | {"max_tokens": "num_predict"}
@@ -15,10 +17,14 @@ _PARAMETERS = {name: name for name in (*_SAME, "stop")} | {"max_tokens": "num_pr
 class Presets:
     options: Mapping[str, Any] = field(default_factory=dict)  # unchecked
     system: str = ""
+    advice: Advice = NO_ADVICE
 
     @classmethod
     def from_modelfile(cls, parameters: Mapping[str, Any], system: str) -> Presets:
         return cls({ours: parameters[theirs] for ours, theirs in _PARAMETERS.items() if theirs in parameters}, system)
+
+    def defaults(self, *, reasons: bool) -> dict[str, Any]:
+        return {**(self.advice.with_reasoning if reasons else self.advice.without), **self.options}
 
     def with_system(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """A system message of the caller's own takes its place."""
