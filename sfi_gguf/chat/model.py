@@ -33,6 +33,7 @@ from sfi_gguf.kv.prompt_cache import DEFAULT_BYTES, PromptCache
 from sfi_gguf.kv.slots import Slots
 from sfi_gguf.kv.store import KvStore
 from sfi_gguf.models import check_model, resolve
+from sfi_gguf.models.advice import advice_for
 from sfi_gguf.models.locate import presets_of
 from sfi_gguf.models.presets import Presets
 from sfi_gguf.policy import SfiConfig
@@ -91,8 +92,9 @@ class Model:
 
         self.path: Path = resolve(name, on_download).absolute()
         self.name = str(self.path) if os.path.exists(os.path.expanduser(name)) else os.fspath(name)  # noqa: PTH110, PTH111
-        config, presets = ContextConfig(sfi=sfi, n_threads=n_threads, rope=rope), _usable(presets_of(name))
-        capacity = capacity_for(self.path, check_model(self.path), requested, config)
+        config, header = ContextConfig(sfi=sfi, n_threads=n_threads, rope=rope), check_model(self.path)
+        presets = replace(_usable(presets_of(name)), advice=advice_for(header))
+        capacity = capacity_for(self.path, header, requested, config)
         self.n_ctx: int = capacity.n_ctx
         self.n_gpu_layers: int = capacity.n_gpu_layers
         if n_gpu_layers != 0:

@@ -17,7 +17,7 @@ from sfi_gguf.chat.events import Divergence, Message, Result
 from sfi_gguf.chat.guests import Guests
 from sfi_gguf.chat.marks import marks_of, texts_of
 from sfi_gguf.chat.messages import joined
-from sfi_gguf.chat.options import Options
+from sfi_gguf.chat.options import Options, may_reason
 from sfi_gguf.chat.prompt import overflow
 from sfi_gguf.chat.prompt.template import Prompt, Template
 from sfi_gguf.chat.reply import UNSTARTED, Channel
@@ -229,7 +229,7 @@ class Responder:
         return f"The largest of the {len(documents):,} files, in tokens: {listed}"
 
     def _with_presets(self, options: Options) -> Options:
-        return cast(Options, {**self.presets.options, **options})
+        return cast(Options, {**self.presets.defaults(reasons=may_reason(options)), **options})
 
     def _checked(self, prompt: Prompt) -> Prompt:
         overflow.check_fits(len(prompt.tokens), self.pool.capacity)
