@@ -59,19 +59,28 @@ common_chat_input spelled(const llama_vocab * vocab, const std::string & text) {
 common_params_sampling read_settings(const llama_model * model, const json & request) {
     common_params_sampling params;
     common_init_sampler_from_model(model, params);
-    // A GGUF can say anything. Upstream aborts on an unknown mirostat, and allocates for penalty_last_n.
-    params.mirostat       = params.mirostat == 1 || params.mirostat == 2 ? params.mirostat : 0;
-    params.penalty_last_n = int32_t(std::min<uint32_t>(params.penalty_last_n, 1 << 16));
-
     params.no_perf         = true;
     params.seed            = request.value("seed", params.seed);
     params.temp            = request.value("temperature", params.temp);
     params.top_k           = request.value("top_k", params.top_k);
     params.top_p           = request.value("top_p", params.top_p);
     params.min_p           = request.value("min_p", params.min_p);
+    params.typ_p           = request.value("typical_p", params.typ_p);
     params.penalty_repeat  = request.value("repeat_penalty", params.penalty_repeat);
     params.penalty_present = request.value("presence_penalty", params.penalty_present);
     params.penalty_freq    = request.value("frequency_penalty", params.penalty_freq);
+    params.penalty_last_n  = request.value("repeat_last_n", params.penalty_last_n);
+    params.mirostat        = request.value("mirostat", params.mirostat);
+    params.mirostat_tau    = request.value("mirostat_tau", params.mirostat_tau);
+    params.mirostat_eta    = request.value("mirostat_eta", params.mirostat_eta);
+
+    // A GGUF can say anything. Upstream aborts on an unknown mirostat, and allocates for penalty_last_n,
+    // of which -1 becomes the most.
+    params.mirostat       = params.mirostat == 1 || params.mirostat == 2 ? params.mirostat : 0;
+    params.penalty_last_n = int32_t(std::min<uint32_t>(params.penalty_last_n, 1 << 16));
+    if (params.temp <= 0) { // greedy, but typical sampling may drop the best token
+        params.typ_p = 1;
+    }
     for (const auto & pair : request.at("logit_bias")) {
         params.logit_bias.push_back({pair.at(0).get<llama_token>(), float(pair.at(1).get<double>())});
     }

@@ -24,9 +24,14 @@ class Options(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     min_p: float | None
+    typical_p: float | None
     repeat_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    repeat_last_n: int | None
+    mirostat: int | None
+    mirostat_tau: float | None
+    mirostat_eta: float | None
     seed: int | None
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
@@ -49,9 +54,14 @@ NUMBERS: dict[str, tuple[type, float, float]] = {
     "top_k": (int, 0, _INT32),
     "top_p": (float, 0, 1),
     "min_p": (float, 0, 1),
+    "typical_p": (float, 0, 1),
     "repeat_penalty": (float, 0.01, 100),
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
+    "repeat_last_n": (int, -1, _INT32),
+    "mirostat": (int, 0, 2),
+    "mirostat_tau": (float, 0, 100),
+    "mirostat_eta": (float, 0, 100),
     "seed": (int, 0, 2**32 - 2),
     "max_tokens": (int, 1, _INT32),
     "reasoning_budget": (int, 0, _INT32),

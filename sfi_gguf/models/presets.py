@@ -9,8 +9,9 @@ from typing import Any
 from sfi_gguf.models.advice import NO_ADVICE, Advice
 
 # Ollama's parameters by our names for them. Its num_ctx would only shorten a context that grows as it fills.
-_SAME = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty", "seed")
-_PARAMETERS = {name: name for name in (*_SAME, "stop")} | {"max_tokens": "num_predict"}
+_SAME = ("temperature", "top_k", "top_p", "min_p", "typical_p", "mirostat", "mirostat_tau", "mirostat_eta", "seed")
+_PENALTIES = ("repeat_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n")
+_PARAMETERS = {name: name for name in (*_SAME, *_PENALTIES, "stop")} | {"max_tokens": "num_predict"}
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,6 @@ IGNORED = frozenset(
         "n_ctx",
         "n_keep",
         "num_ctx",
-        "options",
         "return_progress",
         "session_id",
         "timings_per_token",
@@ -46,8 +45,6 @@ IGNORED = frozenset(
         "dry_penalty_last_n",
         "dry_sequence_breakers",
         "dynatemp_exponent",
-        "mirostat_eta",
-        "mirostat_tau",
         "xtc_threshold",
     }
 )
@@ -73,14 +70,11 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "ignore_eos": (False,),
     "include_reasoning": (True,),
     "min_tokens": (0,),
-    "mirostat": (0,),
     "n_probs": (0,),
     "reasoning_format": ("auto", "deepseek"),
-    "repeat_last_n": (64,),
     "structured_outputs": (),
     "tfs_z": (1,),
     "top_a": (0,),
-    "typical_p": (1,),
     "xtc_probability": (0,),
 }
 

@@ -25,7 +25,7 @@ def log_refusal(scope: Scope, error: ApiError) -> None:
 
 def log_ignored(what: str, names: Sequence[str], known: Collection[str] = ()) -> None:
     """Once for each name, and only a request's first few."""
-    for name in names[:8]:
+    for name in names[:32]:
         _log_ignored(what, name[:60], tuple(known))
 
 

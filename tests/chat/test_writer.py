@@ -259,6 +259,15 @@ def test_sampling_defaults_come_from_the_gguf_and_options_win(scripted):
     assert chosen(plain, temperature=0, presence_penalty=1)[:3] == [0, 1, 2]
     assert chosen(plain, seed=1) == chosen(plain, seed=1) != chosen(plain, seed=2)
 
+    for last_n, period in ((0, 1), (2, 3), (None, 65), (-1, 100)):
+        tokens = chosen(plain, temperature=0, presence_penalty=1, repeat_last_n=last_n)
+        assert tokens[: period + 1] == [*range(period), 0]
+    assert 0 < min(typical := chosen(plain, seed=1, typical_p=0.2)) < max(typical) < 30
+    assert set(chosen(plain, temperature=0, typical_p=0.2)) == {0}
+    assert max(chosen(plain, seed=1, mirostat=2, mirostat_tau=9)) > 40  # it takes the place of top_k
+    assert {*chosen(plain, temperature=0, mirostat=1), *chosen(plain, temperature=0, mirostat=2)} == {0}
+    assert set(chosen(plain, seed=1, mirostat=2, mirostat_tau=0, mirostat_eta=0)) == {0}
+
 
 def test_a_real_model_makes_a_forced_call_and_follows_a_schema(smol, caplog):
     chat = Chat(smol, n_ctx=512)

@@ -7,7 +7,7 @@ import ollama
 import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
-from server_tools import CALLS, CHAT, CITY, events_of, serving, user
+from server_tools import CALLS, CHAT, CITY, Spy, events_of, serving, user
 from server_tools import TOOLS as CITY_TOOLS
 from wired_models import MARKERS, write_script_model
 
@@ -144,6 +144,23 @@ def test_an_unknown_field_is_logged_once_and_ignored(marker, caplog):
     with caplog.at_level(logging.WARNING):
         assert [marker.chat(A, temprature=2, web_search_options={}).text for _ in range(2)] == [A * 4] * 2
     assert caplog.messages.count("the field 'temprature' is ignored; did you mean 'temperature'?") == 1
+
+
+def test_ollamas_samplers_work_on_every_api_and_its_other_options_are_logged_once(marker_model, caplog):
+    samplers = {"repeat_last_n": -1, "typical_p": 0.5, "mirostat": 2, "mirostat_tau": 4.0, "mirostat_eta": 0.2}
+    others = {name: 1 for name in ollama.Options.model_fields if name.startswith(("num_", "use_", "tfs", "main"))}
+    del others["num_predict"]
+    spy, asked = Spy(marker_model), {"messages": user(A)}
+    with serving(spy, defaults={"max_tokens": 1}) as server, caplog.at_level(logging.WARNING):
+        for path, sent in [(CHAT, asked), ("/v1/messages", asked), ("/v1/responses", {"input": A})]:
+            assert server.ask(path, sent | samplers).status == 200
+        for _ in range(2):
+            ollama.Client(server.url).chat("any", user(A), options=samplers | others)
+        for path in ("/v1/completions", "/completion"):
+            assert "typical_p must be" in server.ask(path, {"prompt": A, "typical_p": 2}).json["error"]["message"]
+    assert [samplers.items() <= options.items() for options in spy.options] == [True] * 5
+    assert [caplog.text.count(f"the option '{name}' is ignored") for name in others] == [1] * len(others)
+    assert "mirostat" not in caplog.text
 
 
 def test_ollamas_client_with_a_union_in_a_function(marker):

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Literal
 
 from gguf import LlamaFileType
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from sfi_gguf.chat.events import Event, Logprob, Message, Reasoning, Result, Text, ToolCall
 from sfi_gguf.models import check_model
 from sfi_gguf.server.answers import Answer, Json, compact, extras, logprob_entry
 from sfi_gguf.server.errors import ApiError
+from sfi_gguf.server.journal import log_ignored
 from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.routes import Body, Items, Route
 from sfi_gguf.server.service import Ask, Plan, Service, Vectors
@@ -29,9 +30,15 @@ _FILE_TYPES = {int(kind): kind.name.partition("_")[2] for kind in LlamaFileType}
 
 
 class ModelOptions(shared.Sampling):
-    """Like Ollama, it ignores those that it does not know."""
-
     num_predict: int | None = Field(None, description="0, -1 or -2 for no limit.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _log_others(cls, given: object) -> object:
+        if isinstance(given, dict):
+            others = [name for name, value in given.items() if value is not None and name not in cls.model_fields]
+            log_ignored("option", others, cls.model_fields)
+        return given
 
 
 class _Request(shared.Thinking):

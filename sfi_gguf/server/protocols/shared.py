@@ -19,6 +19,7 @@ Mode = Literal["auto", "none", "required"]
 
 _CHAT_ONLY = ("reasoning", "reasoning_budget", "template_kwargs", "overflow")
 _SAME_NAME = {"temperature", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty", "dense"}
+_SAME_NAME |= {"typical_p", "repeat_last_n", "mirostat", "mirostat_tau", "mirostat_eta"}
 
 
 class Sampling(Body):
@@ -29,10 +30,15 @@ class Sampling(Body):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    typical_p: float | None = None
     repeat_penalty: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    repeat_last_n: int | None = None
+    mirostat: int | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
     dense: bool | None = Field(None, description="Exact attention for this reply.")
 
     def sampling(self, defaults: Mapping[str, Any], *limits: int | None) -> Json:
