@@ -160,6 +160,7 @@ const char * sfi_format_chat(const sfi_template * chat, const char * request, sf
             {"parts", std::move(parts)},
             {"stops", format.params->additional_stops},
             {"markers", format.params->preserved_tokens},
+            {"reasoning_start", format.params->thinking_start_tag},
             {"reasoning_end", format.params->thinking_end_tags},
             {"call_starts", sfi::call_starts(*format.params)},
         };

@@ -99,7 +99,7 @@ void set_grammar(common_params_sampling & params, const llama_vocab * vocab, con
 
 // Also without a budget (-1): a lazy grammar has to know when the model is reasoning.
 void set_budget(common_params_sampling & params, const llama_vocab * vocab, const common_chat_params & format,
-                int64_t budget) {
+                int64_t budget, const std::string & closing) {
     if (format.thinking_end_tags.empty()) {
         return;
     }
@@ -111,7 +111,7 @@ void set_budget(common_params_sampling & params, const llama_vocab * vocab, cons
     for (const auto & tag : format.thinking_end_tags) {
         params.reasoning_budget_end.push_back(spell(vocab, tag));
     }
-    params.reasoning_budget_forced = params.reasoning_budget_end.front();
+    params.reasoning_budget_forced = spell(vocab, closing);
 
     if (budget >= 0) {
         // Upstream counts the prompt's tokens too, and would take the "\n" of "<think>\n" for the end it has forced.
@@ -136,7 +136,8 @@ const char * sfi_writer_open(const sfi_format * format, const char * request, sf
             params.grammar = {COMMON_GRAMMAR_TYPE_USER, own};
         } else {
             set_grammar(params, vocab, *format->params);
-            set_budget(params, vocab, *format->params, given.value("reasoning_budget", int64_t(-1)));
+            set_budget(params, vocab, *format->params, given.value("reasoning_budget", int64_t(-1)),
+                       given.value("closing", std::string()));
             if (params.grammar.empty() || params.grammar_lazy) {
                 params.generation_prompt = start;
             } else { // the grammar starts with it, and upstream would feed it other text

@@ -19,15 +19,16 @@ SFI_API const char * sfi_template_open(const struct llama_model * model, const c
                                        struct sfi_template ** out);
 
 // {messages, tools, callable, tool_choice, parallel, generic_tools, schema?, thinking, continues, kwargs}
-//     -> {parts: [{text, input}], stops, markers, reasoning_end, call_starts}
+//     -> {parts: [{text, input}], stops, markers, reasoning_start, reasoning_end, call_starts}
 // `tools` are shown, and `callable` go into the grammar. `call_starts` are what a call would begin with.
 SFI_API const char * sfi_format_chat(const struct sfi_template * chat, const char * request, struct sfi_format ** out);
 
 // {schema?} -> {}
 SFI_API const char * sfi_format_raw(const struct llama_model * model, const char * request, struct sfi_format ** out);
 
-// {work, logit_bias: [[token, bias]], grammar?, reasoning_budget?, temperature?, top_k?, ...} -> {}
+// {work, logit_bias: [[token, bias]], grammar?, reasoning_budget?, closing?, temperature?, top_k?, ...} -> {}
 // `grammar` takes the place of the format's. `work` limits what a grammar may spend on one token.
+// `closing` is the text that is written when the budget is spent. It ends with the tag that ends reasoning.
 SFI_API const char * sfi_writer_open(const struct sfi_format * format, const char * request, struct sfi_writer ** out);
 
 // -> {token}, chosen from the context's last logits and accepted.

@@ -21,6 +21,7 @@ LLAMA, GPT_OSS, R1 = (
     "openai-gpt-oss-120b",
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
 )
+SMOL = "HuggingFaceTB-SmolLM3-3B"
 TOOLS = [WEATHER, CLOCK]
 CITY = '{"city": "Zürich 🦙"}'
 CALL, TIME = ("get_weather", json.loads(CITY)), ("get_time", {})
@@ -195,10 +196,27 @@ def test_reasoning_is_capped_or_turned_off(scripted, name, start, end):
     chat = scripted(name)
     assert chat.template.can_reason
     assert joined(chat.play(wish, limit=80))[1] == ""
-    assert joined(chat.play(wish, reasoning_budget=4)) == ("hmhm", "Yes", [])
+    assert joined(chat.play(wish, reasoning_budget=4)) == ("hmhm" + "\n" * (name != GPT_OSS), "Yes", [])
     if name not in (R1, QWEN3):
         assert chat.shown(reasoning=False) == chat.shown()  # the template ignores enable_thinking
         assert joined(chat.play(wish, reasoning=False)) == ("", "Yes", [])
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "closing"),
+    [
+        (SMOL, "<think>", "\n</think>"),
+        (QWEN3, "<think>", "\n</think>"),
+        ("Qwen3.5-4B", "", "\n</think>"),
+        (R1, "", "\n</think>"),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]", "[/THINK]"),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS}, {"json_schema": {"const": 1}}], ids=["", "tools", "schema"])
+def test_a_budget_closes_reasoning_as_its_template_does(scripted, name, start, closing, options):
+    chat = scripted(name)
+    chat.play(start + "hm" * 99, reasoning_budget=4, limit=20, **options)
+    assert chat.written.startswith(f"{start}hmhm{closing}")
 
 
 def test_a_template_is_told_not_to_reason(scripted):

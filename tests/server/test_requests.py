@@ -111,6 +111,7 @@ def test_no_field_is_ignored_by_mistake_and_none_of_openais_was_overlooked():
         ({"chat_template_kwargs": {"enable_thinking": True, "a": 1}}, {"reasoning": True, "template_kwargs": {"a": 1}}),
         *(({name: True}, {"reasoning": True}) for name in ("reasoning", "thinking", "think", "enable_thinking")),
         ({"thinking": {"type": "enabled", "budget_tokens": 9}}, {"reasoning": True, "reasoning_budget": 9}),
+        *(({name: 9}, {"reasoning_budget": 9}) for name in ("thinking_budget_tokens", "reasoning_budget_tokens")),
         ({"reasoning": {"effort": "high"}}, {"reasoning": True, "template_kwargs": {"reasoning_effort": "high"}}),
         ({"think": True, "reasoning_effort": "none"}, {}),
         ({"thinking": {"type": "disabled"}}, {}),

@@ -124,6 +124,7 @@ class Chat:
         """The pieces of a reply by a model that prefers the tokens of `wish(reply so far)`, or of a fixed text.
 
         Where it is refused it would rather end or close something, else takes a special token, else any.
+        `written` is then the reply as it was sampled.
         """
         self.clear()
         logits = self.decode([BOS])
@@ -143,6 +144,7 @@ class Chat:
             if self.weights.is_end(token):
                 return pieces + writer.finish(True)
             reply += self.weights.piece(token)
+            self.written = reply.decode(errors="replace")
             pieces += writer.feed(token)
         return pieces + writer.finish(False)
 

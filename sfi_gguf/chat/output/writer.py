@@ -29,6 +29,7 @@ class ReplyFormat:
     stops: tuple[str, ...] = ()  # the template's
     markers: tuple[str, ...] = ()  # what the parser looks for
     reasoning_ends: tuple[str, ...] = ()
+    closing: str = ""  # is written when the reasoning's budget is spent
     used_ids: frozenset[str] = frozenset()  # of earlier tool calls
 
 
@@ -45,7 +46,7 @@ class Writer:
         biases = form.options.get("logit_bias") or {}
         if any(token >= form.weights.n_vocab for token in biases):
             raise InputError(f"the tokens in logit_bias must be from 0 to {form.weights.n_vocab - 1}")
-        request |= {"logit_bias": list(biases.items()), "work": GRAMMAR_WORK}
+        request |= {"logit_bias": list(biases.items()), "work": GRAMMAR_WORK, "closing": form.closing}
         try:
             self._handle, _ = native.make("writer", form.handle.pointer, request)
         except native.NativeError as error:

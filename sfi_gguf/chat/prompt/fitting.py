@@ -55,6 +55,7 @@ class Fitting:
         if _QUESTION["content"] not in _text(answer):
             raise native.NativeError("it is not Jinja that shows the messages")
         self.can_reason = bool(answer["reasoning_end"])
+        self._reasoning_start: str = answer["reasoning_start"]
         self._takes_reasoning = True
         with suppress(native.NativeError):  # Devstral's loses an answer that comes with reasoning
             self._takes_reasoning = _ANSWER["content"] in self._shown([_QUESTION, _ANSWER, _QUESTION], self._plain)
@@ -82,6 +83,23 @@ class Fitting:
         if "JSON schema" in problems[0]:
             raise InputError(problems[0][problems[0].index("JSON schema") :])
         raise InputError(f"the chat template refuses these messages ({problems[0]}); change them, or {WAY_OUT}")
+
+    def closing(self, end_tag: str) -> str:
+        """What ends reasoning that is cut short. A model may overlook a tag that is not where its template puts it."""
+        return "\n" * self._ends_on_a_new_line + end_tag.lstrip("\n")
+
+    @functools.cached_property
+    def _ends_on_a_new_line(self) -> bool:
+        """Many templates show no reasoning. Those that break the line after its first tag do so before its last."""
+        with suppress(native.NativeError):
+            _, shown, after = self._shown([_QUESTION, _ANSWER], self._plain).partition(_ANSWER["reasoning_content"])
+            if shown:
+                return after.startswith("\n")
+        with suppress(native.NativeError):
+            prompts = (self._shown([_QUESTION], self._plain | {"thinking": thinking}) for thinking in (True, False))
+            starts = (prompt.partition(_QUESTION["content"])[2] for prompt in prompts)
+            return any(f"{self._reasoning_start}\n" in start for start in starts)
+        return False
 
     def _fitted(self, messages: list[Message], request: Request) -> list[Message]:
         """Repairs are tried on an outline, which is short however long the texts are."""

@@ -104,6 +104,7 @@ class Template:
             stops=(*self._stops, *answer["stops"]),
             markers=tuple(answer["markers"]),
             reasoning_ends=tuple(answer["reasoning_end"]),
+            closing=self._fitting.closing(answer["reasoning_end"][0]) if answer["reasoning_end"] else "",
             used_ids=frozenset(used),
         )
         return Prompt(self._escaper.tokenize(text), form, text.replace(MARK, ""))

@@ -92,10 +92,14 @@ class Thinking(Body):
     enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None
     reasoning_budget: int | None = Field(None, description="The most tokens of reasoning. -1 for no limit.")
+    reasoning_budget_tokens: int | None = None  # llama-server's two names for it
+    thinking_budget_tokens: int | None = None
     chat_template_kwargs: Json = {}
 
     def with_thinking(self, options: Json) -> Json:
-        variables, budget = dict(options.get("template_kwargs") or {}), self.reasoning_budget
+        variables = dict(options.get("template_kwargs") or {})
+        budgets = (self.reasoning_budget, self.reasoning_budget_tokens, self.thinking_budget_tokens)
+        budget = next((each for each in budgets if each is not None), None)
         for given in (self.reasoning, self.thinking, self.think, self.enable_thinking, self.reasoning_effort):
             level = given.level() if isinstance(given, Switch) else given
             if isinstance(given, Switch):
