@@ -179,6 +179,45 @@ def test_stops_and_control_tokens(scripted):
         chat.render(stop="a" * 1001).writer()
 
 
+REASONED = [
+    (SMOL, "<think>\n", "\n</think>\n\n"),
+    (QWEN3, "<think>\n", "\n</think>\n\n"),
+    ("Qwen3.5-4B", "", "\n</think>\n\n"),
+    (R1, "", "\n</think>\n\n"),
+    ("mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]", "[/THINK]"),
+    (GPT_OSS, "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+]
+
+
+@pytest.mark.parametrize(("name", "start", "end"), REASONED)
+def test_stop_strings_apply_to_the_answer(scripted, unstreamed, name, start, end):
+    chat = scripted(name)
+    tokens = chat.tokens(f"{start}a\nb.{end}It is 42.\nMore")
+    for stop, text in (("\n", "It is 42."), (".", "It is 42"), (">", "It is 42.\nMore"), ("b.", "It is 42.\nMore")):
+        for pieces in (chat.feed(tokens, stop=stop), unstreamed(chat.feed, tokens, stop=stop)):
+            assert (joined(pieces)[0].strip(), joined(pieces)[1]) == ("a\nb.", text)
+
+    def n_written():
+        writer = chat.render(stop="42").writer()
+        return next(n for n, token in enumerate(tokens) if writer.feed(token) is not None and writer.stopped)
+
+    assert n_written() == unstreamed(n_written) == len(tokens) - len(".\nMore") - 1
+
+
+@pytest.mark.parametrize(("name", "start", "end"), REASONED)
+def test_no_tag_leaks_from_a_reply_that_ends_early(scripted, name, start, end):
+    chat = scripted(name)
+    for reply in (start.strip(), start, start + "a", start + end, start + "a" + end):
+        for complete in (False, True):
+            assert joined(chat.feed(reply, complete=complete))[1] == "", (reply, complete)
+
+
+def test_a_stop_string_does_not_cut_a_call_but_a_control_token_ends_reasoning(scripted):
+    chat = scripted(QWEN3)
+    assert joined(chat.feed(f"<think>\na</think>\n\n{HERMES}", tools=TOOLS, stop=["\n", "}"])) == ("a", "", [CALL])
+    assert joined(chat.feed("<think>\na<|im_start|>user\nb", stop="<|im_start|>user")) == ("a", "", [])
+
+
 @pytest.mark.parametrize(
     ("name", "start", "end"),
     [

@@ -30,9 +30,14 @@ class _Parse(NamedTuple):
 class Splitter:
     """However often it parses, the pieces add up to the same. Where the format is broken, the rest is text."""
 
-    def __init__(self, writer: native.Handle, reasoning_ends: Sequence[str], used_ids: Iterable[str]) -> None:
+    def __init__(
+        self, writer: native.Handle, reasoning_tags: Sequence[str], stops: Sequence[str], used_ids: Iterable[str]
+    ) -> None:
+        """It does not rest while the text may hold one of `stops`, so that a reply ends at the same token each time."""
         self._writer = writer
-        self._reasoning_ends = reasoning_ends
+        self._reasoning_tags = [tag.strip() for tag in reasoning_tags if tag.strip()]
+        self._stops = [stop.encode(errors="replace") for stop in stops]
+        self._due = 0  # the byte up to which it has to parse before it rests
         self._ids = set(used_ids)
         self._reply = bytearray()
         self._lengths = [0]  # of the reply, after each chunk
@@ -51,16 +56,21 @@ class Splitter:
         if self._broken:
             return [Text("".join(chunk.text for chunk in chunks))]
         self._unsent += chunks
+        n_old = len(self._reply)
         for chunk in chunks:
             self._reply += chunk.text.encode()
             self._lengths.append(len(self._reply))
-        if len(self._reply) > SHORT and time.monotonic() < self._next_parse:
+        if any(self._reply.find(stop, max(n_old - len(stop) + 1, 0)) >= 0 for stop in self._stops):
+            self._due = len(self._reply)
+        if len(self._reply) > SHORT and not self._due and time.monotonic() < self._next_parse:
             return []
         start = time.thread_time()
         parse = self._parse("growing")
         self._next_parse = time.monotonic() + REST * (time.thread_time() - start)
         if parse:
             self._n_parsed = len(self._lengths) - 1
+            if parse.end >= self._due or parse.calls:
+                self._due = 0
             return self._show(parse)
         earlier = self._lengths[max(self._n_parsed, len(self._lengths) - 1 - PATIENCE)]
         return [] if earlier == self._lengths[self._n_parsed] or self._parse("growing", earlier) else self._give_up()
@@ -73,7 +83,8 @@ class Splitter:
             return [*self._give_up(), *self._calls]
         whole = self._parse("whole")
         # Read as a whole, reasoning that never ended would be text.
-        if whole and whole.text.startswith(parse.text) and whole.reasoning.startswith(parse.reasoning):
+        is_same = whole and whole.text.startswith(parse.text) and whole.reasoning.startswith(parse.reasoning)
+        if whole and is_same and (parse.text or self._untagged(whole.text) == whole.text):
             parse = whole
         pieces, calls = self._show(parse), self._valid_calls(parse)
         if complete and (len(calls) < len(parse.calls) or not (calls or whole)):
@@ -89,8 +100,9 @@ class Splitter:
             return None
         if not answer["ok"]:
             return None
-        # The line break after "<think>" may be the prompt's own.
-        return _Parse(answer["text"], answer["reasoning"].lstrip("\n"), answer["calls"], answer["end"])
+        # Line breaks after the tags of reasoning are no part of what follows. The first may be the prompt's own.
+        text = answer["text"].lstrip("\n") if self._reasoning_tags else answer["text"]
+        return _Parse(text, answer["reasoning"].lstrip("\n"), answer["calls"], answer["end"])
 
     def _show(self, parse: _Parse) -> list[Piece]:
         """What `parse` adds to what has been shown."""
@@ -120,10 +132,14 @@ class Splitter:
 
     def _rest(self, start: int) -> list[Piece]:
         rest = self._reply[start:].decode(errors="ignore")
-        for end in self._reasoning_ends:
-            if not self._shown.text and rest.lstrip().startswith(end):
-                rest = rest.lstrip().removeprefix(end).lstrip()
+        rest = rest if self._shown.text else self._untagged(rest)
         return [Text(rest)] if rest else []
+
+    def _untagged(self, text: str) -> str:
+        for tag in self._reasoning_tags:
+            if text.lstrip().startswith(tag):
+                text = text.lstrip().removeprefix(tag).lstrip()
+        return text
 
     def _valid_calls(self, parse: _Parse) -> list[ToolCall]:
         """Those with all of their arguments, in a form that can come back in a message."""

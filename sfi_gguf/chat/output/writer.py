@@ -28,6 +28,7 @@ class ReplyFormat:
     parsed: bool  # False: all of it is text
     stops: tuple[str, ...] = ()  # the template's
     markers: tuple[str, ...] = ()  # what the parser looks for
+    reasoning_start: str = ""
     reasoning_ends: tuple[str, ...] = ()
     closing: str = ""  # is written when the reasoning's budget is spent
     used_ids: frozenset[str] = frozenset()  # of earlier tool calls
@@ -39,9 +40,11 @@ class Writer:
         self._options = form.options
         self._way_out = "change the grammar" if form.options.get("grammar") else "simplify the schema or the tools"
         self.is_end = form.weights.is_end
-        stops = (*(form.options.get("stop") or ()), *form.stops)
-        self._text = ReplyText(stops)
-        self._kept = "\0".join((*form.markers, *stops))  # other control tokens are left out
+        given = form.options.get("stop") or ()
+        anywhere = [*form.stops, *(stop for stop in given if not form.parsed or _leaves_the_format(stop, form))]
+        in_answer = [stop for stop in given if stop not in anywhere]
+        self._text, self._answer = ReplyText(anywhere), ReplyText(in_answer)  # before the splitter, and after it
+        self._kept = "\0".join((*form.markers, *anywhere))  # other control tokens are left out
         request = {name: value for name, value in form.options.items() if name in (*NUMBERS, "grammar")}
         biases = form.options.get("logit_bias") or {}
         if any(token >= form.weights.n_vocab for token in biases):
@@ -51,19 +54,21 @@ class Writer:
             self._handle, _ = native.make("writer", form.handle.pointer, request)
         except native.NativeError as error:
             raise InputError(f"no grammar can be built ({error}); {self._way_out}") from None
-        self._splitter = Splitter(self._handle, form.reasoning_ends, form.used_ids) if form.parsed else None
+        tags = (form.reasoning_start, *form.reasoning_ends)
+        self._splitter = Splitter(self._handle, tags, in_answer, form.used_ids) if form.parsed else None
         if self._splitter and form.options.get("continue_final_message"):
             self._splitter.skip_prefill()
 
     @property
     def stopped(self) -> bool:
         """Whether a stop string was met."""
-        return self._text.stopped
+        return self._text.stopped or self._answer.stopped
 
     @property
     def stop(self) -> str | None:
         """Which, if it was one of the caller's."""
-        return self._text.stop if self._text.stop in (self._options.get("stop") or ()) else None
+        stop = self._answer.stop or self._text.stop
+        return stop if stop in (self._options.get("stop") or ()) else None
 
     def logprobs(self, token: int, logits: Callable[[], Logits]) -> list[Piece]:
         """Of the token just sampled, if they are wanted."""
@@ -87,7 +92,9 @@ class Writer:
     def finish(self, complete: bool) -> list[Piece]:
         """What was held back, then the tool calls. `complete` is False for a reply that was cut."""
         pieces = self._pieces(self._text.flush())
-        return pieces + self._splitter.finish(complete) if self._splitter else pieces
+        if self._splitter:
+            pieces += self._until_stop(self._splitter.finish(complete and not self._answer.stopped))
+        return pieces + _as_text(self._answer.flush())
 
     def close(self) -> None:
         self._handle.close()
@@ -95,7 +102,27 @@ class Writer:
     def _pieces(self, chunks: list[Chunk]) -> list[Piece]:
         if not chunks:
             return []
-        return self._splitter.feed(chunks) if self._splitter else [Text("".join(chunk.text for chunk in chunks))]
+        return self._until_stop(self._splitter.feed(chunks)) if self._splitter else _as_text(chunks)
+
+    def _until_stop(self, pieces: list[Piece]) -> list[Piece]:
+        kept: list[Piece] = []
+        for piece in pieces:
+            if isinstance(piece, Text):
+                kept += _as_text(self._answer.feed(piece.text.encode()))
+            else:
+                kept += [*_as_text(self._answer.flush()), piece]
+        return kept
+
+
+def _leaves_the_format(stop: str, form: ReplyFormat) -> bool:
+    """Whether it has a control token that the parser does not know, such as the start of the user's turn."""
+    weights, markers = form.weights, "\0".join(form.markers)
+    controls = filter(weights.is_control, weights.tokenize(stop, special=True))
+    return any(weights.piece(token).decode(errors="replace") not in markers for token in controls)
+
+
+def _as_text(chunks: list[Chunk]) -> list[Piece]:
+    return [Text("".join(chunk.text for chunk in chunks))] if chunks else []
 
 
 def plain_writer(weights: Weights, options: Options) -> Writer:

@@ -103,6 +103,7 @@ class Template:
             parsed=not options.get("grammar"),
             stops=(*self._stops, *answer["stops"]),
             markers=tuple(answer["markers"]),
+            reasoning_start=answer["reasoning_start"],
             reasoning_ends=tuple(answer["reasoning_end"]),
             closing=self._fitting.closing(answer["reasoning_end"][0]) if answer["reasoning_end"] else "",
             used_ids=frozenset(used),
