@@ -38,10 +38,13 @@ json parse(const sfi_writer & writer, const common_chat_params & format, size_t 
     common_chat_msg message;
     mapper(format.format, message)->from_ast(ctx.ast, result);
 
-    size_t end = writer.n_start;
+    size_t end = writer.n_start, reasoning_end = writer.n_start;
     ctx.ast.visit(result, [&](const common_peg_ast_node & node) {
         if (node.tag == common_chat_peg_builder::CONTENT || node.tag == common_chat_peg_builder::REASONING) {
             end = std::max(end, node.end);
+        }
+        if (node.tag == common_chat_peg_builder::REASONING) {
+            reasoning_end = std::max(reasoning_end, node.end);
         }
     });
 
@@ -55,6 +58,7 @@ json parse(const sfi_writer & writer, const common_chat_params & format, size_t 
         {"reasoning", std::move(message.reasoning_content)},
         {"calls", std::move(calls)},
         {"end", end - writer.n_start},
+        {"reasoning_end", reasoning_end - writer.n_start},
     };
 }
 

@@ -12,6 +12,7 @@ from server_tools import TOOLS as CITY_TOOLS
 from wired_models import MARKERS, write_script_model
 
 from sfi_gguf import Model
+from sfi_gguf.chat.output import splitter
 from sfi_gguf.server.protocols.media import UNSEEN
 
 A = MARKERS[0]
@@ -209,3 +210,9 @@ def test_ollamas_calls_have_an_index(agent, stream):
 
 def test_ollamas_version_is_one_that_has_responses(marker):
     assert tuple(map(int, marker.ask("/api/version").json["version"].split("."))) >= (0, 13, 4)  # or Codex refuses it
+
+
+def test_reasoning_tokens_do_not_depend_on_how_often_a_reply_is_parsed(agent, monkeypatch):
+    monkeypatch.setattr(splitter, "SHORT", 0)
+    monkeypatch.setattr(splitter, "REST", 1e12)
+    assert agent.chat("Hi", max_tokens=64).json["usage"]["completion_tokens_details"] == {"reasoning_tokens": 4}

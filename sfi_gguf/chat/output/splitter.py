@@ -25,6 +25,7 @@ class _Parse(NamedTuple):
     reasoning: str = ""
     calls: Sequence[dict[str, str]] = ()
     end: int = 0  # the byte after the last text or reasoning
+    reasoning_end: int = 0
 
 
 class Splitter:
@@ -46,7 +47,12 @@ class Splitter:
         self._n_parsed = 0  # chunks, when the reply last parsed
         self._next_parse = 0.0
         self._broken = False
+        self.reasoning_end = 0  # the byte after the last reasoning
         self._calls: list[ToolCall] = []  # those before the break
+
+    @property
+    def n_bytes(self) -> int:
+        return len(self._reply)
 
     def skip_prefill(self) -> None:
         """What the prompt holds of a continued message is not given out again."""
@@ -102,11 +108,13 @@ class Splitter:
             return None
         # Line breaks after the tags of reasoning are no part of what follows. The first may be the prompt's own.
         text = answer["text"].lstrip("\n") if self._reasoning_tags else answer["text"]
-        return _Parse(text, answer["reasoning"].lstrip("\n"), answer["calls"], answer["end"])
+        return _Parse(text, answer["reasoning"].lstrip("\n"), answer["calls"], answer["end"], answer["reasoning_end"])
 
     def _show(self, parse: _Parse) -> list[Piece]:
         """What `parse` adds to what has been shown."""
         pieces: list[Piece] = []
+        if parse.reasoning:
+            self.reasoning_end = parse.reasoning_end
         if more := _added(self._shown.reasoning, parse.reasoning):
             pieces.append(Reasoning(more))
             self._shown = self._shown._replace(reasoning=parse.reasoning)

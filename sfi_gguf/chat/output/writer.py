@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -56,6 +57,7 @@ class Writer:
             raise InputError(f"no grammar can be built ({error}); {self._way_out}") from None
         tags = (form.reasoning_start, *form.reasoning_ends)
         self._splitter = Splitter(self._handle, tags, in_answer, form.used_ids) if form.parsed else None
+        self._starts: list[int] = []  # of each token, in the splitter's bytes
         if self._splitter and form.options.get("continue_final_message"):
             self._splitter.skip_prefill()
 
@@ -69,6 +71,11 @@ class Writer:
         """Which, if it was one of the caller's."""
         stop = self._answer.stop or self._text.stop
         return stop if stop in (self._options.get("stop") or ()) else None
+
+    @property
+    def n_reasoning(self) -> int:
+        """The tokens up to the last one of reasoning."""
+        return bisect_left(self._starts, self._splitter.reasoning_end) if self._splitter else 0
 
     def logprobs(self, token: int, logits: Callable[[], Logits]) -> list[Piece]:
         """Of the token just sampled, if they are wanted."""
@@ -84,6 +91,8 @@ class Writer:
 
     def feed(self, token: int) -> list[Piece]:
         """Takes each sampled token but an end token."""
+        if self._splitter:
+            self._starts.append(self._splitter.n_bytes)
         piece = self._weights.piece(token)
         if self._weights.is_control(token) and piece.decode(errors="replace") not in self._kept:
             return []
