@@ -46,7 +46,6 @@ class Turn:
         self._trail = trail
         self._paused = 0.0  # seconds
         self._pieces: list[Piece] = []
-        self._n_reasoning = 0
 
     def run(self, writer: Writer, max_tokens: int | None, began: float, *, starts_turn: bool) -> Steps:
         """With a `max_tokens` of 0 it only reads."""
@@ -92,7 +91,7 @@ class Turn:
         finish: FinishReason = "stop"
         while not writer.is_end(token):
             n_written, last = n_written + 1, self._now()
-            self._emit(writer.logprobs(token, self._context.logits) + writer.feed(token), n_written)
+            self._emit(writer.logprobs(token, self._context.logits) + writer.feed(token))
             if writer.stopped:
                 break
             n_left = max_tokens - n_written if max_tokens else sys.maxsize
@@ -101,7 +100,7 @@ class Turn:
                 break
             token = writer.sample(self._context.ctx)
             self._trail.add(self._context.peaks(len(self._tokens) - 1), token)  # so no rejected draft counts
-        self._emit(writer.finish(finish == "stop"), n_written)
+        self._emit(writer.finish(finish == "stop"))
 
         calls = tuple(piece for piece in self._pieces if isinstance(piece, ToolCall))
         return replace(
@@ -114,17 +113,15 @@ class Turn:
             sources=self._trail.sources(),
             finish_reason="tool_calls" if calls and finish == "stop" else finish,
             reply_tokens=n_written,
-            reasoning_tokens=self._n_reasoning,
+            reasoning_tokens=writer.n_reasoning,
             prompt_seconds=first - began,
             reply_seconds=last - first if n_written > 1 else 0.0,
         )
 
-    def _emit(self, pieces: list[Piece], n_written: int) -> None:
+    def _emit(self, pieces: list[Piece]) -> None:
         self._pieces += pieces
         for piece in pieces:
             self._channel.put(piece)
-            if isinstance(piece, Reasoning):
-                self._n_reasoning = n_written
 
     def _advance(self, token: int, n_left: int) -> Generator[Pause, None, FinishReason | None]:
         """Evaluates the token just written, which `n_left` may follow, or says why the reply ends with it."""
