@@ -15,7 +15,7 @@ from .errors import ContextError, InputError, ModelError, SfiError, StateError
 if TYPE_CHECKING:
     from .chat.conversation import Conversation
     from .chat.document import Document, read_files
-    from .chat.events import Event, Logprob, Message, Reasoning, Result, Source, Text, ToolCall
+    from .chat.events import Event, Logprob, Message, Reasoning, Result, Source, Text, ToolCall, ToolCallPart
     from .chat.model import Model
     from .chat.options import Options
     from .chat.reply import Reply
@@ -46,6 +46,7 @@ __all__ = [
     "StateError",
     "Text",
     "ToolCall",
+    "ToolCallPart",
     "local_models",
     "read_files",
 ]
@@ -58,6 +59,7 @@ _HOMES = {
     "Conversation": ".chat.conversation",
     "Document": ".chat.document",
     "Source": ".chat.events",
+    "ToolCallPart": ".chat.events",
     "local_models": ".models",
     "read_files": ".chat.document",
     "Llama": ".dropin.llama",

@@ -34,6 +34,18 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class ToolCallPart:
+    """The next characters of a call's arguments, in a reply that asked for `stream_calls`.
+
+    A call's parts come together, before its `ToolCall`. Those of a call that is cut short never add up to JSON.
+    """
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Logprob:
     """One token of a reply that asked for `logprobs`, with the likeliest in its place. It comes before its text."""
 
@@ -137,5 +149,5 @@ class Result:
         return message
 
 
-Piece: TypeAlias = Text | Reasoning | ToolCall | Logprob
+Piece: TypeAlias = Text | Reasoning | ToolCall | ToolCallPart | Logprob
 Event: TypeAlias = Piece | Result

@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     tools: Sequence[Any] | None  # dicts, or functions
     tool_choice: str | None  # "auto", "none", "required" or a tool's name
     parallel_tool_calls: bool | None
+    stream_calls: bool | None
     template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     dense: bool | None
@@ -70,6 +71,7 @@ NUMBERS: dict[str, tuple[type, float, float]] = {
 _TYPES: dict[str, tuple[Any, str]] = {
     "reasoning": (bool, "True or False"),
     "parallel_tool_calls": (bool, "True or False"),
+    "stream_calls": (bool, "True or False"),
     "dense": (bool, "True or False"),
     "continue_final_message": (bool, "True or False"),
     "logit_bias": (Mapping, "a dict from tokens to numbers"),

@@ -1,5 +1,6 @@
 """From logits to tokens, and from tokens to text, reasoning and tool calls."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -11,7 +12,7 @@ from template_tools import BOS, CLOCK, FIRST_BYTE, HELLO, QWEN3, WEATHER, Chat, 
 from tiny_models import CHAT_TEMPLATE
 
 from sfi_gguf.chat import native
-from sfi_gguf.chat.events import Text, ToolCall
+from sfi_gguf.chat.events import Text, ToolCall, ToolCallPart
 from sfi_gguf.chat.output import splitter
 from sfi_gguf.chat.output.text import ReplyText
 from sfi_gguf.errors import InputError
@@ -93,6 +94,30 @@ def test_a_cut_reply_has_no_unfinished_call(scripted, unstreamed, name, reply, p
         assert "get_" not in cut[1]
 
 
+def from_parts(pieces):
+    """The calls whose parts are whole JSON, each as (id, name, arguments). Nothing comes among one call's parts."""
+    calls = []
+    for key, run in itertools.groupby(pieces, lambda piece: type(piece) is ToolCallPart and (piece.id, piece.name)):
+        if key:
+            with contextlib.suppress(ValueError):
+                calls.append((*key, json.loads("".join(part.arguments for part in run))))
+    return calls
+
+
+@pytest.mark.parametrize(("name", "reply", "parts"), REPLIES, ids=IDS)
+def test_a_calls_parts_add_up_to_it_and_those_of_a_cut_call_are_no_json(scripted, name, reply, parts):
+    chat = scripted(name)
+    prompt, plain, tokens = chat.render(tools=TOOLS, stream_calls=True), chat.render(tools=TOOLS), chat.tokens(reply)
+    for length in [*range(len(tokens) - 1, 0, -5), len(tokens)]:
+        asked = {"reply": tokens[:length], "complete": length == len(tokens)}
+        pieces, wanted = chat.feed(prompt=prompt, **asked), chat.feed(prompt=plain, **asked)
+        assert joined(pieces) == joined(wanted) and ToolCallPart not in map(type, wanted)
+        calls = [piece for piece in pieces if type(piece) is ToolCall]
+        assert from_parts(pieces) == [(call.id, call.name, json.loads(call.arguments)) for call in calls]
+    assert not calls or len([piece for piece in pieces if type(piece) is ToolCallPart]) > len("Zürich")
+    assert "[CALL_ID]" not in reply or calls[0].id == "abcDEF123"
+
+
 @pytest.mark.parametrize(
     ("name", "reply", "parts"),
     [
@@ -113,7 +138,7 @@ def test_what_does_not_parse_is_text(scripted, unstreamed, name, reply, parts):
 @pytest.mark.parametrize("name", [QWEN3, LLAMA, GPT_OSS, "Qwen3.5-4B"])
 def test_streaming_changes_nothing_in_any_output(scripted, unstreamed, name):
     chat = scripted(name)
-    prompt = chat.render(tools=TOOLS)
+    prompt, in_parts = chat.render(tools=TOOLS), chat.render(tools=TOOLS, stream_calls=True)
     replies = [reply for of, reply, _ in REPLIES if of == name]
     words = [*replies, *re.findall(r"<[^<>]+>|[^<]{1,12}", "".join(replies)), " ", "\n", "<", "{", "\0"]
 
@@ -121,7 +146,10 @@ def test_streaming_changes_nothing_in_any_output(scripted, unstreamed, name):
     @given(st.lists(st.sampled_from([*map(chat.tokens, words), [FIRST_BYTE + 0xF0]]), max_size=7), st.booleans())
     def check(parts, complete):
         options = {"reply": [*itertools.chain(*parts)], "prompt": prompt, "complete": complete}
-        assert joined(chat.feed(**options)) == joined(unstreamed(chat.feed, **options))
+        pieces = chat.feed(**options | {"prompt": in_parts})
+        assert joined(chat.feed(**options)) == joined(unstreamed(chat.feed, **options)) == joined(pieces)
+        calls = [(call.id, call.name, json.loads(call.arguments)) for call in pieces if type(call) is ToolCall]
+        assert [call for call in calls if call not in from_parts(pieces)] == []
 
     check()
 

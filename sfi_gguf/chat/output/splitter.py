@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import secrets
-import string
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sfi_gguf.chat import native
 from sfi_gguf.chat.events import Piece, Reasoning, Text, ToolCall
+from sfi_gguf.chat.output.calls import Calls, Found, is_valid
 from sfi_gguf.chat.output.text import Chunk
-from sfi_gguf.chat.values import json_object
 
 # Upstream's parser starts from the beginning each time. So past SHORT bytes it rests for REST times what it took.
 SHORT = 2_000
@@ -23,7 +20,7 @@ PATIENCE = 16  # chunks for which a reply may fail to parse, as it can in the mi
 class _Parse(NamedTuple):
     text: str = ""
     reasoning: str = ""
-    calls: Sequence[dict[str, str]] = ()
+    calls: Found = ()
     end: int = 0  # the byte after the last text or reasoning
     reasoning_end: int = 0
 
@@ -32,14 +29,14 @@ class Splitter:
     """However often it parses, the pieces add up to the same. Where the format is broken, the rest is text."""
 
     def __init__(
-        self, writer: native.Handle, reasoning_tags: Sequence[str], stops: Sequence[str], used_ids: Iterable[str]
+        self, writer: native.Handle, reasoning_tags: Sequence[str], stops: Sequence[str], calls: Calls
     ) -> None:
         """It does not rest while the text may hold one of `stops`, so that a reply ends at the same token each time."""
         self._writer = writer
         self._reasoning_tags = [tag.strip() for tag in reasoning_tags if tag.strip()]
         self._stops = [stop.encode(errors="replace") for stop in stops]
         self._due = 0  # the byte up to which it has to parse before it rests
-        self._ids = set(used_ids)
+        self._calls = calls
         self._reply = bytearray()
         self._lengths = [0]  # of the reply, after each chunk
         self._unsent: list[Chunk] = []
@@ -48,7 +45,7 @@ class Splitter:
         self._next_parse = 0.0
         self._broken = False
         self.reasoning_end = 0  # the byte after the last reasoning
-        self._calls: list[ToolCall] = []  # those before the break
+        self._before_break: list[ToolCall] = []
 
     @property
     def n_bytes(self) -> int:
@@ -77,25 +74,26 @@ class Splitter:
             self._n_parsed = len(self._lengths) - 1
             if parse.end >= self._due or parse.calls:
                 self._due = 0
-            return self._show(parse)
+            return [*self._show(parse), *self._calls.grow(parse.calls)]
         earlier = self._lengths[max(self._n_parsed, len(self._lengths) - 1 - PATIENCE)]
         return [] if earlier == self._lengths[self._n_parsed] or self._parse("growing", earlier) else self._give_up()
 
     def finish(self, complete: bool) -> list[Piece]:
         if self._broken:
-            return [*self._calls]
+            return [*self._before_break]
         parse = self._parse("ended")
         if not parse:
-            return [*self._give_up(), *self._calls]
+            return [*self._give_up(), *self._before_break]
         whole = self._parse("whole")
         # Read as a whole, reasoning that never ended would be text.
         is_same = whole and whole.text.startswith(parse.text) and whole.reasoning.startswith(parse.reasoning)
         if whole and is_same and (parse.text or self._untagged(whole.text) == whole.text):
             parse = whole
-        pieces, calls = self._show(parse), self._valid_calls(parse)
-        if complete and (len(calls) < len(parse.calls) or not (calls or whole)):
+        pieces = self._show(parse)
+        if complete and not (all(map(is_valid, parse.calls)) and (parse.calls or whole)):
             return pieces + self._rest(parse.end)
-        return [*pieces, *calls]
+        parts, calls = self._calls.finish(parse.calls)
+        return [*pieces, *parts, *calls]
 
     def _parse(self, mode: str, length: int | None = None) -> _Parse | None:
         add, self._unsent = [chunk._asdict() for chunk in self._unsent], []
@@ -121,7 +119,7 @@ class Splitter:
         if more := _added(self._shown.text, parse.text):
             pieces.append(Text(more))
             self._shown = self._shown._replace(text=parse.text)
-        return pieces
+        return [*self._calls.interrupt(parse.calls), *pieces] if pieces else []
 
     def _give_up(self) -> list[Piece]:
         """Keeps the longest start of the reply that parses."""
@@ -134,9 +132,9 @@ class Splitter:
                 best, good = parse, middle
             else:
                 bad = middle
-        calls = self._valid_calls(best)
-        self._calls = calls if len(calls) == len(best.calls) else []
-        return self._show(best) + self._rest(self._lengths[good] if self._calls else best.end)
+        pieces = self._show(best)
+        parts, self._before_break = self._calls.finish(best.calls if all(map(is_valid, best.calls)) else ())
+        return [*pieces, *parts, *self._rest(self._lengths[good] if self._before_break else best.end)]
 
     def _rest(self, start: int) -> list[Piece]:
         rest = self._reply[start:].decode(errors="ignore")
@@ -148,22 +146,6 @@ class Splitter:
             if text.lstrip().startswith(tag):
                 text = text.lstrip().removeprefix(tag).lstrip()
         return text
-
-    def _valid_calls(self, parse: _Parse) -> list[ToolCall]:
-        """Those with all of their arguments, in a form that can come back in a message."""
-        calls = []
-        for call in parse.calls:
-            if (arguments := json_object(call["arguments"])) is None:
-                continue
-            calls.append(ToolCall(self._new_id(call["id"]), call["name"], json.dumps(arguments, ensure_ascii=False)))
-        return calls
-
-    def _new_id(self, own: str) -> str:
-        """The model's own if it can be, so that the next prompt matches the KV. Mistral's templates want this shape."""
-        while not own or own in self._ids:
-            own = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-        self._ids.add(own)
-        return own
 
 
 def _added(old: str, new: str) -> str:

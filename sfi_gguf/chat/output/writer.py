@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from sfi_gguf.chat import native
 from sfi_gguf.chat.events import Piece, Text
 from sfi_gguf.chat.options import NUMBERS, Options
+from sfi_gguf.chat.output.calls import Calls
 from sfi_gguf.chat.output.logprobs import logprob_of
 from sfi_gguf.chat.output.splitter import Splitter
 from sfi_gguf.chat.output.text import PLAIN, Chunk, ReplyText
@@ -56,7 +57,8 @@ class Writer:
         except native.NativeError as error:
             raise InputError(f"no grammar can be built ({error}); {self._way_out}") from None
         tags = (form.reasoning_start, *form.reasoning_ends)
-        self._splitter = Splitter(self._handle, tags, in_answer, form.used_ids) if form.parsed else None
+        calls = Calls(form.used_ids, streams=bool(form.options.get("stream_calls")))
+        self._splitter = Splitter(self._handle, tags, in_answer, calls) if form.parsed else None
         self._starts: list[int] = []  # of each token, in the splitter's bytes
         if self._splitter and form.options.get("continue_final_message"):
             self._splitter.skip_prefill()
