@@ -9,11 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from sfi_gguf.chat.events import Event, Logprob, Reasoning, Result, Text, ToolCall
+from sfi_gguf.chat.events import Event, Logprob, Reasoning, Result, Text, ToolCall, ToolCallPart
 from sfi_gguf.server.errors import ApiError
 
 Json: TypeAlias = dict[str, Any]
-Content: TypeAlias = Text | Reasoning | ToolCall
+Content: TypeAlias = Text | Reasoning | ToolCallPart
 
 
 class Answer(ABC):
@@ -21,6 +21,7 @@ class Answer(ABC):
 
     media_type = "text/event-stream"
     last_line = ""
+    streams_calls = False  # whether it tells a call by its ToolCallParts
 
     @abstractmethod
     def whole(self, results: list[Result]) -> Json: ...
@@ -49,29 +50,35 @@ class Answer(ABC):
 class BlockAnswer(Answer):
     """One reply as blocks, with named events. A run of text or of reasoning is one block, and so is a call."""
 
+    streams_calls = True
+
     def __init__(self) -> None:
         self.blocks: list[Json] = []  # those that are closed
-        self._open: list[Content] = []
+        self.first: Content | None = None  # of the block that is open
+        self.text = ""  # all that it has so far
 
     def whole(self, results: list[Result]) -> Json:
         (result,) = results
         texts = [piece for piece in (Reasoning(result.reasoning), Text(result.text)) if piece.text]
-        for event in (*texts, *result.tool_calls, result):
+        calls = [ToolCallPart(call.id, call.name, call.arguments) for call in result.tool_calls]
+        for event in (*texts, *calls, result):
             list(self.event(0, event))
         return self.body(result)
 
     def event(self, index: int, event: Event) -> Iterator[Json]:
-        if isinstance(event, Logprob):
+        if isinstance(event, Logprob | ToolCall):
             return
-        if self._open and (type(event) is not type(self._open[0]) or isinstance(event, ToolCall)):
-            pieces, self._open = self._open, []
-            block, events = self.closed(pieces[0], "".join(map(text_of, pieces)))
+        if self.first and _block_of(event) != _block_of(self.first):
+            block, events = self.closed(self.first)
             yield from events
             self.blocks.append(block)
+            self.first, self.text = None, ""
         if not isinstance(event, Result):
-            yield from () if self._open else self.opened(event)
-            self._open.append(event)
-            yield self.delta(event)
+            if not self.first:
+                self.first = event
+                yield from self.opened(event)
+            self.text += (more := event.arguments if isinstance(event, ToolCallPart) else event.text)
+            yield self.delta(self.first, more)
 
     def frame(self, value: Json) -> str:
         return f"event: {value['type']}\n{super().frame(value)}"
@@ -83,15 +90,15 @@ class BlockAnswer(Answer):
     def opened(self, first: Content) -> list[Json]: ...
 
     @abstractmethod
-    def delta(self, piece: Content) -> Json: ...
+    def delta(self, first: Content, more: str) -> Json: ...
 
     @abstractmethod
-    def closed(self, first: Content, text: str) -> tuple[Json, list[Json]]:
+    def closed(self, first: Content) -> tuple[Json, list[Json]]:
         """The block, and the events that end it."""
 
 
-def text_of(piece: Content) -> str:
-    return piece.arguments if isinstance(piece, ToolCall) else piece.text
+def _block_of(event: Event) -> object:
+    return event.id if isinstance(event, ToolCallPart) else type(event)
 
 
 def new_id(prefix: str) -> str:

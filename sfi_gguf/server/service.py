@@ -72,6 +72,7 @@ class Service:
         documents = {"documents": ask.documents} if ask.documents else {}
         starts: list[Callable[..., Reply]] = [partial(self.model.complete, prompt) for prompt in ask.prompts]
         starts = starts or [partial(self.model.respond, ask.messages, **documents)]  # type: ignore[arg-type]
+        options = ask.options | ({"stream_calls": True} if stream and answer.streams_calls else {})
         seed = ask.options.get("seed")
         seeds = [None if seed is None else (seed + number) % SEEDS for number in range(ask.n)]
 
@@ -79,7 +80,7 @@ class Service:
             results: list[Result] = []
             for start in starts:
                 for seed in seeds:
-                    async for event in start(on_progress=lambda *_: emit(None), **ask.options | {"seed": seed}):
+                    async for event in start(on_progress=lambda *_: emit(None), **options | {"seed": seed}):
                         if isinstance(event, Result) and event.finish_reason == "cancelled":
                             raise shutting_down()  # the model was closed, and half an answer must not look whole
                         if stream:

@@ -4,14 +4,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
 from sfi_gguf.chat.document import Document
-from sfi_gguf.chat.events import Message, Reasoning, Result, Text, ToolCall
+from sfi_gguf.chat.events import Message, Reasoning, Result, Text, ToolCallPart
+from sfi_gguf.chat.values import json_object
 from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id
 from sfi_gguf.server.errors import ApiError
 from sfi_gguf.server.protocols import media, shared
@@ -187,23 +187,23 @@ class MessagesAnswer(BlockAnswer):
     def opened(self, first: Content) -> list[Json]:
         return [self._told("start", content_block=_block(first, ""))]
 
-    def delta(self, piece: Content) -> Json:
-        if isinstance(piece, ToolCall):
-            return self._told("delta", delta={"type": "input_json_delta", "partial_json": piece.arguments})
-        kind = "text" if isinstance(piece, Text) else "thinking"
-        return self._told("delta", delta={"type": f"{kind}_delta", kind: piece.text})
+    def delta(self, first: Content, more: str) -> Json:
+        if isinstance(first, ToolCallPart):
+            return self._told("delta", delta={"type": "input_json_delta", "partial_json": more})
+        kind = "text" if isinstance(first, Text) else "thinking"
+        return self._told("delta", delta={"type": f"{kind}_delta", kind: more})
 
-    def closed(self, first: Content, text: str) -> tuple[Json, list[Json]]:
+    def closed(self, first: Content) -> tuple[Json, list[Json]]:
         signed = self._told("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
-        return _block(first, text), [signed] * isinstance(first, Reasoning) + [self._told("stop")]
+        return _block(first, self.text), [signed] * isinstance(first, Reasoning) + [self._told("stop")]
 
     def _told(self, kind: str, **fields: object) -> Json:
         return {"type": f"content_block_{kind}", "index": len(self.blocks), **fields}
 
 
 def _block(first: Content, text: str) -> Json:
-    if isinstance(first, ToolCall):
-        return {"type": "tool_use", "id": first.id, "name": first.name, "input": json.loads(text or "{}")}
+    if isinstance(first, ToolCallPart):
+        return {"type": "tool_use", "id": first.id, "name": first.name, "input": json_object(text) or {}}
     if isinstance(first, Reasoning):
         return {"type": "thinking", "thinking": text, "signature": text and _SIGNATURE}
     return {"type": "text", "text": text}

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt
 
-from sfi_gguf.chat.events import Event, Logprob, Message, Piece, Reasoning, Result, Text, ToolCall
+from sfi_gguf.chat.events import Event, Logprob, Message, Piece, Reasoning, Result, Text, ToolCall, ToolCallPart
 from sfi_gguf.server import fields
 from sfi_gguf.server.answers import Answer, Json, extras, logprob_entry, new_id, timings
 from sfi_gguf.server.errors import ApiError, invalid
@@ -188,7 +188,7 @@ class _Choices(Answer):
             yield (
                 self._chunk([self._choice(index, self._delta(index, None), (), event)]) | extras(event) | timings(event)
             )
-        else:
+        elif not isinstance(event, ToolCall):
             yield self._chunk(
                 [self._choice(index, self._delta(index, event), [event] if isinstance(event, Logprob) else ())]
             )
@@ -256,10 +256,11 @@ class TextAnswer(_Choices):
 
 class ChatAnswer(_Choices):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    streams_calls = True
 
     def __init__(self, model_name: str, request: ReplyRequest) -> None:
         super().__init__(model_name, request)
-        self._call_indices: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+        self._call_ids: defaultdict[int, list[str]] = defaultdict(list)
 
     def start(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}}
@@ -274,9 +275,12 @@ class ChatAnswer(_Choices):
             return {"delta": {"content": piece.text}}
         if isinstance(piece, Reasoning):
             return {"delta": {"reasoning_content": piece.text}}
-        if isinstance(piece, ToolCall):
-            call = shared.call(piece.id, piece.name, piece.arguments)
-            return {"delta": {"tool_calls": [{"index": next(self._call_indices[index]), **call}]}}
+        if isinstance(piece, ToolCallPart):
+            call: Json = {"function": {"arguments": piece.arguments}}
+            if piece.id not in (ids := self._call_ids[index]):
+                ids.append(piece.id)
+                call = shared.call(piece.id, piece.name, piece.arguments)
+            return {"delta": {"tool_calls": [{"index": len(ids) - 1, **call}]}}
         return {"delta": {}}
 
     def _logprobs(self, index: int, entries: Sequence[Logprob]) -> Json:

@@ -11,7 +11,8 @@ from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter
 
-from sfi_gguf.chat.events import Reasoning, Result, Text, ToolCall
+from sfi_gguf.chat.events import Reasoning, Result, Text, ToolCallPart
+from sfi_gguf.chat.values import json_object
 from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id
 from sfi_gguf.server.errors import ApiError, invalid
 from sfi_gguf.server.protocols import media, shared
@@ -104,6 +105,7 @@ class ResponsesAnswer(BlockAnswer):
         self._toolbox, self._keep = toolbox, keep
         self._numbers = itertools.count()
         self._item_id = ""
+        self._n_sent = 0  # characters of the open call's arguments or input
         head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model_name}
         empty: Json = {"status": "in_progress", "output": [], "error": None, "incomplete_details": None, "usage": None}
         self._response = request.model_dump(include=_ECHOED) | head | empty
@@ -116,7 +118,8 @@ class ResponsesAnswer(BlockAnswer):
             "output_tokens_details": {"reasoning_tokens": result.reasoning_tokens},
             "total_tokens": result.prompt_tokens + result.reply_tokens,
         }
-        response = self._response | {"status": "completed", "output": self.blocks, "usage": usage} | extras(result)
+        output = [item for item in self.blocks if item["status"] == "completed"]
+        response = self._response | {"status": "completed", "output": output, "usage": usage} | extras(result)
         if result.finish_reason in ("length", "context"):
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         self._keep(response)
@@ -138,37 +141,40 @@ class ResponsesAnswer(BlockAnswer):
         return self._told("failed", response=self._response | failed)
 
     def opened(self, first: Content) -> list[Json]:
-        self._item_id = new_id({Text: "msg_", Reasoning: "rs_", ToolCall: "fc_"}[type(first)])
-        item = self._item(first, "") | {"status": "in_progress"}
-        empty: Json = {_CALLS[item["type"]][1]: ""} if isinstance(first, ToolCall) else {"content": []}
-        events = [self._told("output_item.added", output_index=len(self.blocks), item=item | empty)]
-        if not isinstance(first, ToolCall):
+        self._item_id, self._n_sent = new_id({Text: "msg_", Reasoning: "rs_", ToolCallPart: "fc_"}[type(first)]), 0
+        empty: Json = {} if isinstance(first, ToolCallPart) else {"content": []}
+        item = self._item(first, "in_progress") | empty
+        events = [self._told("output_item.added", output_index=len(self.blocks), item=item)]
+        if not isinstance(first, ToolCallPart):
             events.append(self._of_item("content_part.added", content_index=0, part=_part(first, "")))
         return events
 
-    def delta(self, piece: Content) -> Json:
-        if isinstance(piece, ToolCall):
-            subject, key = _CALLS[(item := self._toolbox.item(piece))["type"]]
-            return self._of_item(f"{subject}.delta", delta=item[key])
-        return self._of_item(f"{_subject(piece)}.delta", content_index=0, delta=piece.text, logprobs=[])
+    def delta(self, first: Content, more: str) -> Json:
+        if isinstance(first, ToolCallPart):
+            subject, key = _CALLS[(item := self._toolbox.item(first, self.text))["type"]]
+            self._n_sent += len(more := item[key][self._n_sent :])
+            return self._of_item(f"{subject}.delta", delta=more)
+        return self._of_item(f"{_subject(first)}.delta", content_index=0, delta=more, logprobs=[])
 
-    def closed(self, first: Content, text: str) -> tuple[Json, list[Json]]:
-        item = self._item(first, text)
-        if isinstance(first, ToolCall):
+    def closed(self, first: Content) -> tuple[Json, list[Json]]:
+        if isinstance(first, ToolCallPart) and json_object(self.text) is None:
+            return self._item(first, "incomplete"), []  # it was cut, and agents run any call that is told as done
+        item = self._item(first, "completed")
+        if isinstance(first, ToolCallPart):
             subject, key = _CALLS[item["type"]]
             events = [self._of_item(f"{subject}.done", name=item["name"], **{key: item[key]})]
         else:
-            events = [self._of_item(f"{_subject(first)}.done", content_index=0, text=text, logprobs=[])]
-            events.append(self._of_item("content_part.done", content_index=0, part=_part(first, text)))
+            events = [self._of_item(f"{_subject(first)}.done", content_index=0, text=self.text, logprobs=[])]
+            events.append(self._of_item("content_part.done", content_index=0, part=_part(first, self.text)))
         return item, [*events, self._told("output_item.done", output_index=len(self.blocks), item=item)]
 
-    def _item(self, first: Content, text: str) -> Json:
-        item: Json = {"id": self._item_id, "status": "completed"}
-        if isinstance(first, ToolCall):
-            return item | self._toolbox.item(first)
+    def _item(self, first: Content, status: str) -> Json:
+        item: Json = {"id": self._item_id, "status": status}
+        if isinstance(first, ToolCallPart):
+            return item | self._toolbox.item(first, self.text)
         if isinstance(first, Text):
-            return item | {"type": "message", "role": "assistant", "content": [_part(first, text)]}
-        return item | {"type": "reasoning", "summary": [], "content": [_part(first, text)]}
+            return item | {"type": "message", "role": "assistant", "content": [_part(first, self.text)]}
+        return item | {"type": "reasoning", "summary": [], "content": [_part(first, self.text)]}
 
     def _of_item(self, kind: str, **fields: object) -> Json:
         return self._told(kind, item_id=self._item_id, output_index=len(self.blocks), **fields)

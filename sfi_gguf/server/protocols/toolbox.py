@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
-from sfi_gguf.chat.events import ToolCall
+from pydantic_core import from_json
+
+from sfi_gguf.chat.events import ToolCallPart
+from sfi_gguf.chat.values import json_object
 from sfi_gguf.server.answers import Json
 from sfi_gguf.server.errors import invalid
 from sfi_gguf.server.journal import log_ignored
@@ -57,14 +60,24 @@ class Toolbox:
         known = {origin.name: flat for flat, origin in self._origins.items()}
         return [name if name in self._origins else known.get(name, name) for name in chosen]
 
-    def item(self, call: ToolCall) -> Json:
-        """The call as the client declared its tool."""
+    def item(self, call: ToolCallPart, arguments: str) -> Json:
+        """The call as the client declared its tool, with `arguments` as far as they have come."""
         namespace, name, is_custom = self._origins.get(call.name, _Origin(None, call.name))
         item = {"call_id": call.id, "name": name} | ({"namespace": namespace} if namespace else {})
-        if not is_custom:
-            return item | {"type": "function_call", "arguments": call.arguments}
-        text = json.loads(call.arguments).get("input")
-        return item | {"type": "custom_tool_call", "input": text if isinstance(text, str) else call.arguments}
+        if is_custom:
+            return item | {"type": "custom_tool_call", "input": _input_of(arguments)}
+        return item | {"type": "function_call", "arguments": arguments}
+
+
+def _input_of(arguments: str) -> str:
+    if arguments and (whole := json_object(arguments)) is not None:
+        return text if isinstance(text := whole.get("input"), str) else arguments
+    # They may end in an escape, which has up to 12 characters as a pair of surrogates.
+    for end in range(len(arguments), max(len(arguments) - 12, 0), -1):
+        with suppress(ValueError):
+            if isinstance(text := from_json(arguments[:end], allow_partial="trailing-strings").get("input"), str):
+                return text
+    return ""
 
 
 def _one_string(form: object) -> Json:
