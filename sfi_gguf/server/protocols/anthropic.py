@@ -174,7 +174,11 @@ class MessagesAnswer(BlockAnswer):
         return [{"type": "message_start", "message": message}]
 
     def heartbeat(self) -> Json:
-        return {"type": "ping"}
+        """Not a ping, which the SDKs drop. A block that was opened only for this would stay in the message."""
+        if self.first:
+            return self.delta(self.first, "")
+        delta = {"stop_reason": None, "stop_sequence": None}
+        return {"type": "message_delta", "delta": delta, "usage": {"output_tokens": 0}}
 
     def end(self, results: list[Result]) -> list[Json]:
         (result,) = results

@@ -129,7 +129,9 @@ class ResponsesAnswer(BlockAnswer):
         return [self._told("created", response=self._response), self.heartbeat()]
 
     def heartbeat(self) -> Json:
-        return self._told("in_progress", response=self._response)
+        """An SDK may put its response in the place of all that it has gathered."""
+        output = [*self.blocks, self._item(self.first, "in_progress")] if self.first else self.blocks
+        return self._told("in_progress", response=self._response | {"output": output})
 
     def end(self, results: list[Result]) -> list[Json]:
         response = self.body(results[0])
