@@ -2,9 +2,11 @@
 
     pip install anthropic ollama openai-agents "pydantic-ai-slim[openai]" langchain-openai langchain-anthropic \
         langchain-ollama
+    npm install openai @anthropic-ai/sdk  # in the folder that you run this from
     python scripts/check_clients.py [MODEL]
 
 Each has to call a tool and use its result, most of them to fill in a class. Their tracing is turned off.
+The server's heartbeat is so quick here that it falls between the tokens of each reply.
 """
 
 from __future__ import annotations
@@ -12,10 +14,12 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -107,17 +111,31 @@ def langchain(module: str, name: str, path: str = "") -> Callable[[str], object]
     return check
 
 
+def in_node(name: str) -> Callable[[str], object]:
+    def check(url: str) -> object:
+        # Given as text, a script finds its packages from the current folder.
+        script = Path(__file__).with_suffix(".mjs").read_text(encoding="utf-8")
+        command = ["node", "--input-type=module", "--eval", script, name, url]
+        done = subprocess.run(command, capture_output=True, encoding="utf-8")
+        if done.returncode:
+            raise RuntimeError(done.stderr.strip())
+        return done.stdout.strip()
+
+    return check
+
+
 CHECKS: dict[str, Callable[[str], object]] = {
     **{each.__name__: each for each in (openai_chat, openai_responses, openai_agents, pydantic_ai, anthropic, ollama)},
     "langchain_openai": langchain("langchain_openai", "ChatOpenAI", "/v1"),
     "langchain_anthropic": langchain("langchain_anthropic", "ChatAnthropic"),
     "langchain_ollama": langchain("langchain_ollama", "ChatOllama"),
+    **{name: in_node(name) for name in ("openai_node", "anthropic_node")},
 }
 
 
 @contextmanager
 def serving(name: str, n_threads: int | None) -> Iterator[str]:
-    settings = Settings(port=0, defaults={"temperature": 0, "max_tokens": 300})
+    settings = Settings(port=0, defaults={"temperature": 0, "max_tokens": 300}, heartbeat_seconds=0.005)
     with listen(settings) as listener, Model(name, n_threads=n_threads) as model:
         server = Server(model, listener, settings)
         thread = threading.Thread(target=server.run)
