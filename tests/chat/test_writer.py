@@ -23,6 +23,7 @@ LLAMA, GPT_OSS, R1 = (
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
 )
 SMOL = "HuggingFaceTB-SmolLM3-3B"
+FUNCTIONARY = "meetkai-functionary-medium-v3.2"
 TOOLS = [WEATHER, CLOCK]
 CITY = '{"city": "Zürich 🦙"}'
 CALL, TIME = ("get_weather", json.loads(CITY)), ("get_time", {})
@@ -57,6 +58,7 @@ REPLIES = [
     (GPT_OSS, ANALYSIS + f"<|channel|>commentary to=functions.get_weather json<|message|>{CITY}", ("大", "", [CALL])),
     (CHAT_TEMPLATE, f"Wait.{HERMES}{HERMES_TIME}", ("", "Wait.", [CALL, TIME])),
     (R1, f"大</think>{HERMES}", ("大", "", [CALL])),
+    (FUNCTIONARY, f"all\nWait.>>>get_weather\n{CITY}>>>get_time\n{{}}", ("", "Wait.", [CALL, TIME])),
 ]
 IDS = [f"{i}-{name[:24]}" for i, (name, _, _) in enumerate(REPLIES)]
 
@@ -172,6 +174,17 @@ def test_a_long_reply_is_parsed_for_a_small_share_of_its_time(scripted, monkeypa
         Clock.now += 0.03
         writer.feed(token)
     assert 0.01 < Clock.parsing / Clock.now < 0.04
+
+
+@pytest.mark.parametrize("name", ["deepseek-ai-DeepSeek-V3.2", FUNCTIONARY])
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_reply_to_a_tools_result_is_parsed_and_can_be_a_forced_call(scripted, name, parallel):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "get_time"}}]}
+    asked = {"messages": [*HELLO, call, {"role": "tool", "content": "9"}], "tools": [CLOCK]}
+    asked["parallel_tool_calls"] = parallel
+    chat, (start, thought) = scripted(name), ("all\n", "") if name == FUNCTIONARY else ("大</think>", "大")
+    assert joined(chat.play(start + "Nine.", **asked)) == (thought, "Nine.", [])
+    assert joined(chat.play(start, tool_choice="required", **asked))[2][:1] == [TIME]
 
 
 def test_call_ids_are_unique(scripted):
