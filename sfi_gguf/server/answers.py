@@ -6,7 +6,7 @@ import dataclasses
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from sfi_gguf.chat.events import Event, Logprob, Reasoning, Result, Text, ToolCall, ToolCallPart
@@ -26,7 +26,8 @@ class Answer(ABC):
     @abstractmethod
     def whole(self, results: list[Result]) -> Json: ...
 
-    def start(self) -> Iterable[Json]:
+    def start(self, headers: Mapping[str, str]) -> Iterable[Json]:
+        """`headers` are the request's."""
         return ()
 
     @abstractmethod

@@ -11,6 +11,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -79,7 +80,7 @@ class Streamed(_Delivery):
             await update.response(scope)(scope, receive, send)
             return update
         await self._start(send)
-        await self._write(send, framed(answer.start()))
+        await self._write(send, framed(answer.start(Headers(scope=scope))))
         while not isinstance(update, Done | ApiError):
             if update != "accepted":
                 await self._write(send, framed(answer.event(*update) if update else [answer.heartbeat()]))

@@ -131,3 +131,8 @@ def test_anthropics_sdk_yields_each_heartbeat_and_its_message_is_the_same(server
     assert events[1].type == "message_delta"  # while the prompt is read
     deltas = [(event.index, event.delta.model_dump()) for event in events if event.type == "content_block_delta"]
     assert {index for index, delta in deltas if "" in delta.values()} == {0, 1, 2, 3}
+
+
+def test_a_client_without_the_sdk_gets_one_message_delta_at_the_end(hesitant):
+    kinds = [event["type"] for event in events_of(hesitant.ask(MESSAGES, CLAUDE | {"stream": True}).data)]
+    assert kinds[1] == "ping" and kinds.index("message_delta") == len(kinds) - 2

@@ -4,7 +4,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
@@ -22,6 +22,7 @@ from sfi_gguf.server.service import Ask, Plan, Service
 _MODES: dict[str, shared.Mode] = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _REASONS = {"length": "max_tokens", "context": "model_context_window_exceeded", "tool_calls": "tool_use"}
 _SIGNATURE = "unsigned"  # clients drop a thinking block without one
+_SDK_HEADER = "x-stainless-lang"  # each of Anthropic's SDKs sends it
 _BILLING = "x-anthropic-billing-header:"  # a system block that differs in each request, and so would defeat the cache
 
 
@@ -164,19 +165,23 @@ class MessagesAnswer(BlockAnswer):
     def __init__(self, model_name: str) -> None:
         super().__init__()
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model_name}
+        self._drops_pings = False
 
     def body(self, result: Result) -> Json:
         return {**self._head, "content": self.blocks, **_ending(result), "usage": _usage(result), **extras(result)}
 
-    def start(self) -> list[Json]:
+    def start(self, headers: Mapping[str, str]) -> list[Json]:
+        self._drops_pings = _SDK_HEADER in headers
         usage = {"input_tokens": 0, "output_tokens": 0}  # they come in message_delta
         message: Json = {**self._head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": message}]
 
     def heartbeat(self) -> Json:
-        """Not a ping, which the SDKs drop. A block that was opened only for this would stay in the message."""
+        """A block that was opened only for this would stay in the message."""
         if self.first:
             return self.delta(self.first, "")
+        if not self._drops_pings:
+            return {"type": "ping"}  # some other clients, such as LiteLLM, take any message_delta for the end
         delta = {"stop_reason": None, "stop_sequence": None}
         return {"type": "message_delta", "delta": delta, "usage": {"output_tokens": 0}}
 

@@ -9,7 +9,7 @@ import itertools
 import time
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt
@@ -180,7 +180,7 @@ class _Choices(Answer):
         body = {"object": self.whole_object, "choices": choices, "usage": self._usage(results)}
         return self._head | body | extras(results[0]) | timings(results[0])
 
-    def start(self) -> list[Json]:
+    def start(self, headers: Mapping[str, str]) -> list[Json]:
         return [self.heartbeat()]
 
     def event(self, index: int, event: Event) -> Iterator[Json]:
@@ -262,7 +262,7 @@ class ChatAnswer(_Choices):
         super().__init__(model_name, request)
         self._call_ids: defaultdict[int, list[str]] = defaultdict(list)
 
-    def start(self) -> list[Json]:
+    def start(self, headers: Mapping[str, str]) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}}
         return [self._chunk([self._choice(index, opening, ())]) for index in range(self._n)]
 

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter
@@ -125,7 +125,7 @@ class ResponsesAnswer(BlockAnswer):
         self._keep(response)
         return response
 
-    def start(self) -> list[Json]:
+    def start(self, headers: Mapping[str, str]) -> list[Json]:
         return [self._told("created", response=self._response), self.heartbeat()]
 
     def heartbeat(self) -> Json:
