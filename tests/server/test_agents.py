@@ -147,6 +147,12 @@ def test_an_unknown_field_is_logged_once_and_ignored(marker, caplog):
     assert caplog.messages.count("the field 'temprature' is ignored; did you mean 'temperature'?") == 1
 
 
+def test_the_log_names_a_tool_of_anthropics_own_that_is_left_out(marker, caplog):
+    sent = {"messages": user(A), "max_tokens": 1, "tools": [{"type": "bash_20250124", "name": "bash"}]}
+    assert marker.ask("/v1/messages", sent).status == 200
+    assert "the tool 'bash' is ignored" in caplog.text
+
+
 def test_ollamas_samplers_work_on_every_api_and_its_other_options_are_logged_once(marker_model, caplog):
     samplers = {"repeat_last_n": -1, "typical_p": 0.5, "mirostat": 2, "mirostat_tau": 4.0, "mirostat_eta": 0.2}
     others = {name: 1 for name in ollama.Options.model_fields if name.startswith(("num_", "use_", "tfs", "main"))}

@@ -14,6 +14,7 @@ from sfi_gguf.chat.events import Message, Reasoning, Result, Text, ToolCallPart
 from sfi_gguf.chat.values import json_object
 from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id
 from sfi_gguf.server.errors import ApiError
+from sfi_gguf.server.journal import log_ignored
 from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.protocols.openai import JsonSchema
 from sfi_gguf.server.routes import Items, Route
@@ -156,6 +157,7 @@ class MessagesRequest(shared.Sampling, shared.Thinking):
             for tool in self.tools
             if tool.input_schema is not None
         ]
+        log_ignored("tool", [tool.name for tool in self.tools if tool.input_schema is None])
         only = [choice.name] if choice.type == "tool" else None
         options |= shared.tool_options(tools, _MODES[choice.type], not choice.disable_parallel_tool_use, only)
         return Ask(options=options, messages=messages, documents=files.documents)
