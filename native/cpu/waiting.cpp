@@ -44,6 +44,10 @@ template <class F> bool spin_until(F is_over, void (*relax)()) {
 } // namespace
 
 void wait_while(const std::atomic<int> & word, int value, void (*relax)()) {
+#if defined(__GLIBC__)
+    // Otherwise it is allocated on first use, and glibc ends the process if that fails.
+    [[gnu::tls_model("initial-exec")]]
+#endif
     thread_local unsigned n_sleeps = 0;
 
     const auto is_over = [&] { return word.load() != value; };

@@ -3,6 +3,7 @@
 #include "sfi.h"
 
 #include <cstdio>
+#include <exception>
 #include <mutex>
 #include <stdexcept>
 #include <string>
@@ -28,6 +29,9 @@ void sfi_catch_aborts(int32_t on) {
     static std::mutex            mutex;
     static int                   n_open   = 0; // on all threads
     static ggml_abort_callback_t previous = nullptr;
+
+    // A thread's first exception allocates its records, and glibc ends the process if that fails. This does it early.
+    [[maybe_unused]] const volatile int n_thrown = std::uncaught_exceptions();
 
     const std::lock_guard<std::mutex> lock(mutex);
     depth += on ? 1 : -1;

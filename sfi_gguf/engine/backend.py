@@ -19,10 +19,12 @@ from sfi_gguf._llama_cpp._ggml import libggml, libggml_base_path
 from sfi_gguf.engine import native
 from sfi_gguf.errors import InputError, ModelError
 
+NO_MEMORY = "out of memory"
+
 _log = logging.getLogger("sfi_gguf.native")
 _thread = threading.local()
 _ERROR = 4  # ggml_log_level
-_NO_MEMORY = re.compile(r"bad.alloc|out of memory|(failed|unable) to allocate|allocate memory|mem_buffer != NULL")
+_ALLOCATION = re.compile(r"bad.alloc|out of memory|(failed|unable) to allocate|allocate memory|mem_buffer != NULL")
 _VARIABLE = "SFI_GGUF_CPU_VARIANT"
 _get_variant = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int32)(("sfi_get_cpu_variant", libggml))
 
@@ -95,8 +97,8 @@ def logged(*, quiet: bool = True) -> Iterator[list[str]]:
 
 def cause(errors: list[str]) -> str:
     """The first error is the cause, and the others follow from it."""
-    if any(map(_NO_MEMORY.search, errors)):
-        return "out of memory"
+    if any(map(_ALLOCATION.search, errors)):
+        return NO_MEMORY
     return errors[0][:200] if errors else "it gave no reason"
 
 
