@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from sfi_gguf.chat.inputs import folders, plain, read
+from sfi_gguf.chat.inputs import credentials, folders, plain, read
 from sfi_gguf.chat.inputs.errors import NoText
 from sfi_gguf.errors import InputError
 
@@ -15,6 +15,7 @@ MAX_CHARACTERS = 32 << 20  # of all the files of a message
 N_LARGEST = 5  # files that an error lists
 
 _log = logging.getLogger("sfi_gguf")
+_SECRET = "a key or credentials, read only if you name it alone"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ File: TypeAlias = str | os.PathLike[str] | Document
 
 @dataclass(frozen=True)
 class Matches:
-    """Paths that a shell may have made of a pattern. As with a pattern, those that have no text are skipped."""
+    """Paths that a shell may have made of a pattern. As with a pattern, keys and what has no text are skipped."""
 
     names: Sequence[str]
 
@@ -39,7 +40,8 @@ class Matches:
 def read_files(files: File | Iterable[File | Matches], *, encoding: str | None = None) -> list[Document]:
     """The text of files, folders and patterns such as `docs/**/*.md`, each file once.
 
-    A file that is named has to have text. Of a folder's or a pattern's, those without are skipped, with one warning.
+    A file that is named has to have text. Of a folder's or a pattern's, those without are skipped, with one warning,
+    and so are private keys and credentials.
     `encoding` is that of plain text, in place of a guess.
 
     Raises:
@@ -72,6 +74,10 @@ def checked_documents(documents: Iterable[Document]) -> list[Document]:
     return listed
 
 
+def _secrets(names: Sequence[str]) -> str:
+    return f"{read.first_few([*map(read.label, names)], 20)} ({_SECRET})" if names else ""
+
+
 class _Reader:
     def __init__(self, encoding: str | None) -> None:
         self.documents: list[Document] = []
@@ -80,7 +86,7 @@ class _Reader:
         self._seen: set[str] = set()
         self._n_characters = 0
 
-    def add(self, file: object) -> None:
+    def add(self, file: object, *, is_named: bool = True) -> None:
         if isinstance(file, Document):
             self.documents += checked_documents([file])
             return
@@ -94,7 +100,7 @@ class _Reader:
         name = name if os.path.lexists(name) else os.path.expanduser(name)  # noqa: PTH111  pathlib raises for ~nobody
         skipped: Counter[str] = Counter()
         if (found := folders.files_of(name, skipped)) is None:
-            self._read(name)
+            self._read(name, is_named=is_named)
         else:
             self._read_all(read.label(name), found, skipped)
         self._check_size()
@@ -103,27 +109,33 @@ class _Reader:
         skipped = {}
         for name in names:
             try:
-                self.add(name)
+                self.add(name, is_named=len(names) == 1)
             except NoText as error:
                 skipped[name] = error
         if skipped.keys() == set(names):
             raise skipped[names[0]]
-        if listed := [f"{read.label(name)} ({error.kind})" for name, error in skipped.items()]:
-            _log.warning("skipped %s", read.first_few(listed))
+        secrets = [name for name, error in skipped.items() if error.kind == _SECRET]
+        others = [f"{read.label(name)} ({error.kind})" for name, error in skipped.items() if error.kind != _SECRET]
+        if skipped:
+            _log.warning("skipped %s", ", ".join(filter(None, [_secrets(secrets), read.first_few(others)])))
 
     def _read_all(self, name: str, files: list[str], skipped: Counter[str]) -> None:
-        n_read, failures = 0, []
+        n_read, failures, secrets = 0, [], []
         for file in files:
             try:
-                self._read(file, may_be_binary=True)
+                self._read(file, is_named=False, may_be_binary=True)
                 n_read += 1
             except NoText as error:
-                skipped[error.kind] += 1
+                if error.kind == _SECRET:
+                    secrets.append(file)
+                else:
+                    skipped[error.kind] += 1
             except InputError as error:
                 failures.append(str(error))
             self._check_size()
         skipped["unreadable"] += len(failures)
-        kinds = ", ".join(f"{n:,} {kind}" for kind, n in sorted(skipped.items()) if n)
+        counts = [f"{n:,} {kind}" for kind, n in sorted(skipped.items()) if n]
+        kinds = ", ".join(filter(None, [_secrets(secrets), *counts]))
         causes = f" ({'. '.join(failures[:3])})" if failures else ""
         if not n_read:
             message = f"there is no text in {name}: " + (f"{kinds}{causes}" if kinds else "it has no files")
@@ -131,11 +143,15 @@ class _Reader:
         if kinds:
             _log.warning("%s: took %s file%s, and skipped %s%s", name, f"{n_read:,}", "s" * (n_read > 1), kinds, causes)
 
-    def _read(self, name: str, *, may_be_binary: bool = False) -> None:
+    def _read(self, name: str, *, is_named: bool, may_be_binary: bool = False) -> None:
         if (real := os.path.realpath(name)) in self._seen:
             return
         label = read.label(name)
+        if not is_named and credentials.is_named_so(name):
+            raise NoText(f"{label} is {_SECRET}", _SECRET)
         found = read.extract(read.read_bytes(name), label, self._encoding, may_be_binary=may_be_binary)
+        if not is_named and credentials.are_in(found.text):
+            raise NoText(f"{label} holds {_SECRET}", _SECRET)
         self._seen.add(real)
         self.documents.append(Document(label, found.text, first_line=found.first_line))
         self.guessed[label] = found.guessed

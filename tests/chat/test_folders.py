@@ -1,5 +1,6 @@
 """Folders and patterns."""
 
+import json
 import os
 from pathlib import Path
 
@@ -57,6 +58,67 @@ def test_patterns_and_repeats():
     assert names("n/*") == names("n")
     assert names("[x].md") == ["[x].md"]
     assert len(names(".")) == 6  # and none is standard input
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links")
+@pytest.mark.parametrize("pattern", ["p/**/*", "p/**", "p/*", "*/", "[p]/**/*.md", "**/*.md", "?/**/**/*d"])
+def test_a_pattern_skips_what_a_folder_skips(caplog, pattern):
+    make("p/a.md", "p/src/b.md", "p/made.md", "p/out/c.md", "p/.old/d.md", ".outside/e.md")
+    make(**{"p/.gitignore": b"out/\nmade.md"})
+    Path("p/link.md").symlink_to("../.outside/e.md")
+    Path("p/src/linked").symlink_to("../../.outside")
+    assert names(pattern) == names("p") == ["p/a.md", "p/src/b.md"]
+    assert "2 in .gitignore, 2 linked" in caplog.messages[0]
+
+
+def test_a_pattern_counts_only_what_it_matches_and_reads_the_folder_that_it_names(caplog):
+    make("r/a.md", "r/a.log", "r/out/b.md", "r/.ci/c.md", "r/.git/HEAD", **{"r/.gitignore": b"out/\n*.log"})
+    assert names("r/*.md", "r/out/*.md", "r/.ci/*") == ["r/a.md", "r/out/b.md", "r/.ci/c.md"]
+    assert not caplog.text
+    with pytest.raises(InputError, match=r"no text in r/\*.log: 1 in .gitignore"):
+        names("r/*.log")
+
+
+BODY = "QUJD" * 16
+KEY = f"-----BEGIN OPENSSH PRIVATE KEY-----\n{BODY}\n-----END OPENSSH PRIVATE KEY-----\n"
+SECRETS = {
+    "deploy": KEY.encode(),
+    "saved by notepad.txt": KEY.replace("\n", "\r\n").encode("utf-16"),
+    "site.pem": f"-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4,ENCRYPTED\nDEK-Info: AES,0A\n\n{BODY}".encode(),
+    "backup.asc": f"-----BEGIN PGP PRIVATE KEY BLOCK-----\n\n{BODY}".encode(),
+    "project-1a2b.json": json.dumps({"type": "service_account", "private_key": KEY}).encode(),
+    "values.yaml": f"tls:\n  key: |\n    -----BEGIN PRIVATE KEY-----\n    {BODY}".encode(),
+    "work.ppk": b"PuTTY-User-Key-File-3: ssh-ed25519\nEncryption: none",
+    "age.txt": b"AGE-SECRET-KEY-1" + b"Q" * 58,
+    "aws.ini": b"[default]\naws_secret_access_key = " + b"a" * 40,
+    "cluster.yaml": f"users:\n- user:\n    client-key-data: {BODY}".encode(),
+    "site.P12": b"0\x82\0\0",
+    **dict.fromkeys(["credentials", "Credentials.json", "client_secret_1.json", "secrets.yml", "prod.env"], b"a=b"),
+    **dict.fromkeys(["_netrc", "terraform.tfstate", "me_accessKeys.csv", "Chrome Passwords.csv", "token.json"], b"a=b"),
+}
+
+
+@pytest.mark.parametrize("name", SECRETS)
+def test_keys_and_credentials_are_skipped_and_named(caplog, name):
+    make("p/a.md", **{f"p/{name}": SECRETS[name]})
+    for given in ("p", "p/*", document.Matches(["p/a.md", f"p/{name}"])):
+        caplog.clear()
+        assert names(given) == ["p/a.md"]
+        assert f"{name} (a key or credentials" in caplog.text
+
+
+def test_a_key_is_read_if_it_is_named():
+    make("p/a.md", "p/credentials", **{"p/key": KEY.encode(), "q/key": KEY.encode()})
+    assert names("p", "p/key", document.Matches(["p/credentials"])) == ["p/a.md", "p/key", "p/credentials"]
+    with pytest.raises(InputError, match=r"no text in q: q.key \(a key or credentials"):
+        names("q")
+
+
+def test_what_only_speaks_of_keys_is_read():
+    make("p/credentials.py", "p/secrets.md", "p/example.env", "p/tokenizer.json", "p/id_rsa.pub")
+    make(**{"p/a.py": b'HEAD = "-----BEGIN PRIVATE KEY-----"', "p/b.md": b"aws_secret_access_key = YOUR_KEY"})
+    make(**{"p/cert.pem": f"-----BEGIN CERTIFICATE-----\n{BODY}".encode()})
+    assert len(names("p")) == 8
 
 
 def test_nothing_to_read():

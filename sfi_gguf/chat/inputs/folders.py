@@ -1,17 +1,17 @@
 """The files that a folder or a pattern stands for."""
 
 # pathlib raises for a name that is too long, and would rewrite the names that the user gave.
-# ruff: noqa: PTH110, PTH112, PTH113, PTH207
+# ruff: noqa: PTH110, PTH112, PTH113
 
 from __future__ import annotations
 
-import glob
 import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,9 @@ from sfi_gguf.errors import InputError
 
 MAX_FILES = 10_000
 MAX_DEPTH = 64
+
+_WILD = re.compile(r"[*?[]")
+_Pattern = tuple[str, ...]  # a part for each level of folders. With none left, everything below matches
 
 
 class _Rules(NamedTuple):
@@ -31,31 +34,35 @@ class _Rules(NamedTuple):
 def files_of(name: str, skipped: Counter[str]) -> list[str] | None:
     """None if `name` is neither a folder nor a pattern. `skipped` counts what is left out, by its kind."""
     if os.path.isdir(name):
-        found = _in_folder(name, skipped)
-    elif re.search(r"[*?[]", name) and "\0" not in name and not os.path.exists(name):
-        found = _matching(name, skipped)
+        folder, pattern = name, _Pattern()
+    elif _WILD.search(name) and not os.path.exists(name):
+        parts = Path(name).parts + ("**",) * name.endswith(("/", os.sep))
+        first = next(index for index, part in enumerate(parts) if _WILD.search(part))
+        if not os.path.isdir(folder := str(Path(*parts[:first]))):
+            return []
+        pattern = parts[first:]
     else:
         return None
+    real = Path(os.path.realpath(folder))
+    found = _walk(str(Path(folder)), real, {pattern}, _rules_above(real), skipped, 0)
     files = list(itertools.islice(found, MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise InputError(f"{name} has over {MAX_FILES:,} files; give a part of it, or a pattern such as docs/*.md")
     return sorted(files, key=lambda file: Path(file).parts)
 
 
-def _matching(pattern: str, skipped: Counter[str]) -> Iterator[str]:
-    for match in glob.iglob(pattern, recursive=True):
-        if os.path.isfile(match):
-            yield match
-        elif os.path.isdir(match) and "**" not in pattern:  # which has matched the files in it too
-            yield from _in_folder(match, skipped)
+def _after(name: str, pattern: _Pattern) -> Iterator[_Pattern]:
+    """What can be left of `pattern` once `name` has matched its start."""
+    while pattern[:1] == ("**",):
+        yield pattern
+        pattern = pattern[1:]
+    if not pattern or fnmatch(name, pattern[0]):
+        yield pattern[1:]
 
 
-def _in_folder(name: str, skipped: Counter[str]) -> Iterator[str]:
-    real = Path(os.path.realpath(name))
-    return _walk(os.path.normpath(name) if ".." not in name else name, real, _rules_above(real), skipped, 0)
-
-
-def _walk(name: str, real: Path, rules: list[_Rules], skipped: Counter[str], depth: int) -> Iterator[str]:
+def _walk(
+    name: str, real: Path, patterns: set[_Pattern], rules: list[_Rules], skipped: Counter[str], depth: int
+) -> Iterator[str]:
     """No link is followed. What one leads to is either outside, or is found under its own name."""
     if depth > MAX_DEPTH:
         raise InputError(f"{name:.80} lies over {MAX_DEPTH} folders deep; give a part of the folder")
@@ -70,6 +77,9 @@ def _walk(name: str, real: Path, rules: list[_Rules], skipped: Counter[str], dep
     for entry in entries:
         path, shown = real / entry.name, entry.name if name == "." and entry.name != "-" else entry.path
         is_folder = entry.is_dir(follow_symlinks=False)
+        rests = {rest for pattern in patterns for rest in _after(entry.name, pattern)}
+        if () not in rests and not (rests and os.path.isdir(path)):
+            continue
         if entry.name.startswith("."):
             skipped["hidden"] += 1
         elif _is_ignored(path, is_folder, rules):
@@ -77,7 +87,7 @@ def _walk(name: str, real: Path, rules: list[_Rules], skipped: Counter[str], dep
         elif entry.is_symlink() or (is_folder and Path(os.path.realpath(path)) != path):  # or a junction
             skipped["linked"] += 1
         elif is_folder:
-            yield from _walk(shown, path, rules, skipped, depth + 1)
+            yield from _walk(shown, path, rests, rules, skipped, depth + 1)
         elif entry.is_file():
             yield shown
         else:
