@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Message
-from sfi_gguf.chat.inputs.read import STDIN
 from sfi_gguf.chat.messages import plain
+from sfi_gguf.files.read import STDIN
 
 _GAP = "\n\n"
 _TAIL = "\n--- End of file ---"

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from sfi_gguf.chat.inputs import credentials, folders, plain, read
-from sfi_gguf.chat.inputs.errors import NoText
 from sfi_gguf.errors import InputError
+from sfi_gguf.files import credentials, folders, plain, read
+from sfi_gguf.files.errors import NoText
 
 MAX_CHARACTERS = 32 << 20  # of all the files of a message
 N_LARGEST = 5  # files that an error lists

@@ -11,9 +11,9 @@ import numpy as np
 
 from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Message, Source
-from sfi_gguf.chat.inputs import layout
 from sfi_gguf.chat.messages import plain
 from sfi_gguf.engine.context import Peaks
+from sfi_gguf.files import layout
 from sfi_gguf.kv.prefix import Pieces
 
 MAX_SOURCES = 3

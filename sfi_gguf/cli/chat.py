@@ -54,10 +54,10 @@ def add_parser(subparsers: options.Subparsers) -> None:
 def run(args: argparse.Namespace) -> int:
     from sfi_gguf.chat import storage
     from sfi_gguf.chat.document import Matches, read_files
-    from sfi_gguf.chat.inputs.read import STDIN, read_document
     from sfi_gguf.cli.repl import recent
     from sfi_gguf.cli.repl.keeper import Keeper
     from sfi_gguf.cli.repl.models import Models, in_full
+    from sfi_gguf.files.read import STDIN, read_document
 
     # Everything that a typo can spoil comes before a download, and before the model is loaded.
     question, schema = _question(args), args.schema and _schema(args.schema)
@@ -118,7 +118,7 @@ def _question(args: argparse.Namespace) -> str:
 
 
 def _schema(given: str) -> dict[str, Any]:
-    from sfi_gguf.chat.inputs.read import read_document
+    from sfi_gguf.files.read import read_document
 
     try:
         schema = json.loads(given if given.lstrip().startswith("{") else read_document(given))

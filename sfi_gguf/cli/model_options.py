@@ -100,9 +100,9 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
 
     `name` and `sfi` replace those of the command line.
     """
-    from sfi_gguf.chat.inputs.read import read_document
     from sfi_gguf.chat.model import Model
     from sfi_gguf.cli import leftovers
+    from sfi_gguf.files.read import read_document
     from sfi_gguf.policy import SfiConfig
 
     leftovers.remove()

@@ -10,8 +10,8 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
-from sfi_gguf.chat.inputs.read import read_document
 from sfi_gguf.errors import InputError
+from sfi_gguf.files.read import read_document
 
 # The blank lines before a top-level definition: another can go there without breaking the module.
 DEFINITION_GAP = re.compile(r"(?<=\S)\n{2,}(?=(?:def|class) \w+[(:]|@\w)")

@@ -13,11 +13,11 @@ from prompt_toolkit.history import History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
-from sfi_gguf.chat.inputs.read import MAX_BYTES
 from sfi_gguf.cli.repl.keeper import Keeper
 from sfi_gguf.cli.repl.slash import COMMANDS
 from sfi_gguf.cli.terminal import encodable, note, printable
 from sfi_gguf.errors import InputError
+from sfi_gguf.files.read import MAX_BYTES
 
 _QUOTES = '"""'
 _SYSTEM = re.compile(r"^/(?:set +)?system +", re.I)  # a system message can have several lines too

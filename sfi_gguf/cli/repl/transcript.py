@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from sfi_gguf.chat.conversation import Conversation
 from sfi_gguf.chat.document import Document
-from sfi_gguf.chat.inputs.read import first_few
+from sfi_gguf.files.read import first_few
 
 MARK = "<!-- A chat from sfi-gguf -->"
 _MOST_NAMED = 5

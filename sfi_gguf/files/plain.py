@@ -3,8 +3,8 @@
 import codecs
 import re
 
-from sfi_gguf.chat.inputs.errors import NoText
 from sfi_gguf.errors import InputError
+from sfi_gguf.files.errors import NoText
 
 # What a program tells a terminal (ECMA-48): control sequences, strings such as a window's title, and short escapes.
 _ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"

@@ -4,9 +4,9 @@ import io
 from collections.abc import Iterator
 from zipfile import ZipFile, ZipInfo
 
-from sfi_gguf.chat.inputs import office, web
-from sfi_gguf.chat.inputs.errors import NoText
 from sfi_gguf.errors import InputError
+from sfi_gguf.files import office, web
+from sfi_gguf.files.errors import NoText
 
 MAX_UNPACKED = 512 << 20
 MAX_MARKUP = 64 << 20  # of XML and HTML, which take many times their size once parsed

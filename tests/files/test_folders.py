@@ -8,7 +8,7 @@ import pytest
 
 from sfi_gguf import InputError, read_files
 from sfi_gguf.chat import document
-from sfi_gguf.chat.inputs import folders
+from sfi_gguf.files import folders
 
 PNG = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"
 

@@ -14,7 +14,7 @@ from sample_files import from_markdown, make_pdf, make_xlsx, picture, with_membe
 
 from sfi_gguf import InputError, read_files
 from sfi_gguf.chat.document import from_bytes
-from sfi_gguf.chat.inputs import archive, pdf
+from sfi_gguf.files import archive, pdf
 
 MARKDOWN = """\
 ## Harbour notes
@@ -219,7 +219,7 @@ def test_pdfs_that_are_refused(monkeypatch):
     for bad, cause in [(make_pdf(""), "no text"), (encrypted(data, "x"), "password"), (data[:900], "damaged")]:
         with pytest.raises(InputError, match=cause):
             read(bad)
-    monkeypatch.setattr("sfi_gguf.chat.inputs.read.MAX_BYTES", 30)
+    monkeypatch.setattr("sfi_gguf.files.read.MAX_BYTES", 30)
     assert read(make_pdf("one"))  # the file may be larger than its text
     with pytest.raises(InputError, match="MiB of text"):
         read(data)

@@ -9,8 +9,8 @@ from contextlib import closing
 from io import BytesIO
 from typing import Any
 
-from sfi_gguf.chat.inputs import layout, web
 from sfi_gguf.errors import InputError
+from sfi_gguf.files import layout, web
 
 _MAX_REPEATS = 1000  # of a table's cell
 

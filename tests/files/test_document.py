@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sfi_gguf import Document, InputError, read_files
 from sfi_gguf.chat.attachments import Attachments, attach
 from sfi_gguf.chat.document import from_bytes
-from sfi_gguf.chat.inputs.read import read_document
+from sfi_gguf.files.read import read_document
 
 TEXT = "Café “Größe” costs 5 €.\n\n\tSecond line"
 
@@ -48,7 +48,7 @@ def test_utf8_cut_inside_a_character(tmp_path):
     ],
 )
 def test_files_that_are_refused(tmp_path, monkeypatch, data, cause):
-    monkeypatch.setattr("sfi_gguf.chat.inputs.read.MAX_BYTES", 300)
+    monkeypatch.setattr("sfi_gguf.files.read.MAX_BYTES", 300)
     with pytest.raises(InputError, match=cause):
         read(tmp_path, data)
 

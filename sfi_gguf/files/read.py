@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import BinaryIO, NamedTuple
 
-from sfi_gguf.chat.inputs import archive, notebook, office, pdf, plain, web
-from sfi_gguf.chat.inputs.errors import NoText, parsing
 from sfi_gguf.errors import InputError
+from sfi_gguf.files import archive, notebook, office, pdf, plain, web
+from sfi_gguf.files.errors import NoText, parsing
 
 MAX_BYTES = 32 << 20  # about 8 million tokens, more than any model's context
 MAX_RICH_BYTES = 512 << 20  # pictures and fonts are most of a PDF, an Office file or a notebook

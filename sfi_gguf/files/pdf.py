@@ -10,8 +10,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from sfi_gguf.chat.inputs import layout
 from sfi_gguf.errors import InputError
+from sfi_gguf.files import layout
 
 if TYPE_CHECKING:
     from pypdf import PageObject
