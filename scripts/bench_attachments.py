@@ -1,11 +1,15 @@
-"""The CPU time and memory in which a folder and a PDF become text, at sizes that double. Needs the test extra."""
+"""The CPU time and memory of reading each format, at a usual size and ten times that. Needs the test extra."""
 
 import logging
+import mailbox
 import multiprocessing
+import re
 import sys
 import tempfile
 import textwrap
 import time
+from collections.abc import Callable
+from email.message import EmailMessage
 from importlib import import_module
 from pathlib import Path
 
@@ -16,6 +20,8 @@ from sfi_gguf.measure import corpus
 
 LINES = textwrap.wrap(corpus.prose()[:300_000], 90)
 PAGE = 45  # lines
+
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests" / "support"))
 
 
 def page(number: int) -> str:
@@ -40,6 +46,34 @@ def write_pdf(path: Path, n_pages: int) -> None:
     canvas.save()
 
 
+def write_sheet(path: Path, n_pages: int) -> None:
+    rows = [[number, *line.split(maxsplit=3)] for number in range(n_pages) for line in page(number).splitlines()]
+    import_module("sample_files").make_xlsx(path, {"Sheet": [[str(cell).lstrip("=") for cell in row] for row in rows]})
+
+
+def write_mail(path: Path, n_pages: int) -> None:
+    box = mailbox.mbox(path)
+    for number in range(n_pages):
+        (message := EmailMessage()).set_content(page(number))
+        box.add(message)
+    box.close()
+
+
+def write_with_pandoc(path: Path, n_pages: int) -> None:
+    lines = (re.sub(r"[^\w\n.,]", " ", page(number)).splitlines() for number in range(n_pages))
+    pages = ("## Page\n\n" + "\n\n".join(line.strip() for line in each) for each in lines)
+    import_module("sample_files").from_markdown(path, "\n\n".join(pages))
+
+
+WRITERS: dict[str, Callable[[Path, int], None]] = {
+    "folder": write_folder,
+    "pdf": write_pdf,
+    "xlsx": write_sheet,
+    "mbox": write_mail,
+    **dict.fromkeys(("docx", "odt", "rtf", "pptx", "epub", "html", "ipynb"), write_with_pandoc),
+}
+
+
 def peak_bytes() -> int:
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
@@ -60,9 +94,9 @@ def measure(path: Path, small: Path) -> str:
 
 
 if __name__ == "__main__":
-    for unit, write, most in (("files", write_folder, 4000), ("pages", write_pdf, 2000)):
-        for n in (most // 4, most // 2, most):
+    for kind in sys.argv[1:] or WRITERS:
+        for n_pages in (100, 1000):
             with tempfile.TemporaryDirectory() as scratch, multiprocessing.get_context("spawn").Pool(1) as fresh:
-                write(large := Path(scratch, "large"), n)
-                write(tiny := Path(scratch, "small"), 1)
-                print(f"{n:>6,} {unit}: {fresh.apply(measure, (large, tiny))}", flush=True)
+                WRITERS[kind](large := Path(scratch, f"large.{kind}"), n_pages)
+                WRITERS[kind](tiny := Path(scratch, f"small.{kind}"), 1)
+                print(f"{kind:>6}, {n_pages:>5,} pages: {fresh.apply(measure, (large, tiny))}", flush=True)

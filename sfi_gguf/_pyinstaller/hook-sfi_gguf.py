@@ -15,7 +15,7 @@ def _is_library(module: str) -> bool:
 hiddenimports = hooks.collect_submodules("sfi_gguf", _is_library, on_error="raise")
 datas, binaries = hooks.collect_delvewheel_libs_directory(
     "sfi_gguf",
-    datas=hooks.collect_data_files("sfi_gguf._llama_cpp", subdir="licenses") + hooks.copy_metadata("odfdo"),
+    datas=hooks.collect_data_files("sfi_gguf._llama_cpp", subdir="licenses"),
     binaries=hooks.collect_dynamic_libs("sfi_gguf._llama_cpp"),
 )
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from sfi_gguf.errors import InputError
 from sfi_gguf.files import credentials, folders, plain, read
-from sfi_gguf.files.errors import NoText
+from sfi_gguf.files.reading import NoText
 
 MAX_CHARACTERS = 32 << 20  # of all the files of a message
 N_LARGEST = 5  # files that an error lists
@@ -52,14 +52,14 @@ def read_files(files: File | Iterable[File | Matches], *, encoding: str | None =
     reader = _Reader(encoding)
     for file in files if isinstance(files, Iterable) and not isinstance(files, str | bytes) else [files]:
         reader.add(file)
-    read.tell_guesses(reader.guessed)
+    read.tell(reader.found)
     return reader.documents
 
 
 def from_bytes(name: str, data: bytes) -> Document:
     """An uploaded file. `name` is only a label."""
     found = read.extract(data, name := read.label(name))
-    read.tell_guesses({name: found.guessed})
+    read.tell({name: found})
     return Document(name, found.text, first_line=found.first_line)
 
 
@@ -81,7 +81,7 @@ def _secrets(names: Sequence[str]) -> str:
 class _Reader:
     def __init__(self, encoding: str | None) -> None:
         self.documents: list[Document] = []
-        self.guessed: dict[str, str | None] = {}
+        self.found: dict[str, read.Extracted] = {}
         self._encoding = encoding
         self._seen: set[str] = set()
         self._n_characters = 0
@@ -154,7 +154,7 @@ class _Reader:
             raise NoText(f"{label} holds {_SECRET}", _SECRET)
         self._seen.add(real)
         self.documents.append(Document(label, found.text, first_line=found.first_line))
-        self.guessed[label] = found.guessed
+        self.found[label] = found
         self._n_characters += len(found.text)
 
     def _check_size(self) -> None:

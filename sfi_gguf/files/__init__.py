@@ -1,1 +1,1 @@
-"""A path in, text out: one reader for each format. Each imports its library only when it is used."""
+"""A path in, text out: one reader for each format. A reader and its library are imported only when they are used."""

@@ -1,7 +1,7 @@
 """The files that a folder or a pattern stands for."""
 
 # pathlib raises for a name that is too long, and would rewrite the names that the user gave.
-# ruff: noqa: PTH110, PTH112, PTH113
+# ruff: noqa: PTH110, PTH112
 
 from __future__ import annotations
 
@@ -10,25 +10,20 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from sfi_gguf.errors import InputError
+
+if TYPE_CHECKING:
+    from sfi_gguf.files.ignore import Rules
 
 MAX_FILES = 10_000
 MAX_DEPTH = 64
 
 _WILD = re.compile(r"[*?[]")
 _Pattern = tuple[str, ...]  # a part for each level of folders. With none left, everything below matches
-
-
-class _Rules(NamedTuple):
-    """One .gitignore."""
-
-    folder: Path
-    patterns: Any
 
 
 def files_of(name: str, skipped: Counter[str]) -> list[str] | None:
@@ -43,8 +38,10 @@ def files_of(name: str, skipped: Counter[str]) -> list[str] | None:
         pattern = parts[first:]
     else:
         return None
+    from sfi_gguf.files.ignore import Rules
+
     real = Path(os.path.realpath(folder))
-    found = _walk(str(Path(folder)), real, {pattern}, _rules_above(real), skipped, 0)
+    found = _walk(str(Path(folder)), real, {pattern}, Rules.of(real), skipped, 0)
     files = list(itertools.islice(found, MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise InputError(f"{name} has over {MAX_FILES:,} files; give a part of it, or a pattern such as docs/*.md")
@@ -61,7 +58,7 @@ def _after(name: str, pattern: _Pattern) -> Iterator[_Pattern]:
 
 
 def _walk(
-    name: str, real: Path, patterns: set[_Pattern], rules: list[_Rules], skipped: Counter[str], depth: int
+    name: str, real: Path, patterns: set[_Pattern], rules: Rules, skipped: Counter[str], depth: int
 ) -> Iterator[str]:
     """No link is followed. What one leads to is either outside, or is found under its own name."""
     if depth > MAX_DEPTH:
@@ -73,7 +70,6 @@ def _walk(
             raise InputError(f"cannot read {name}: {error.strerror}") from error
         skipped["unreadable"] += 1
         return
-    rules = rules + _rules_in(real, ".gitignore")
     for entry in entries:
         path, shown = real / entry.name, entry.name if name == "." and entry.name != "-" else entry.path
         is_folder = entry.is_dir(follow_symlinks=False)
@@ -82,46 +78,13 @@ def _walk(
             continue
         if entry.name.startswith("."):
             skipped["hidden"] += 1
-        elif _is_ignored(path, is_folder, rules):
+        elif rules.ignore(path, is_folder):
             skipped["in .gitignore"] += 1
         elif entry.is_symlink() or (is_folder and Path(os.path.realpath(path)) != path):  # or a junction
             skipped["linked"] += 1
         elif is_folder:
-            yield from _walk(shown, path, rests, rules, skipped, depth + 1)
+            yield from _walk(shown, path, rests, rules.inside(path), skipped, depth + 1)
         elif entry.is_file():
             yield shown
         else:
             skipped["binary"] += 1  # a pipe, a socket or a device
-
-
-def _rules_above(folder: Path) -> list[_Rules]:
-    """Those of its repository, unless they ignore the folder itself, which the user has asked for."""
-    line = [folder, *folder.parents]
-    top = next((i for i, each in enumerate(line) if os.path.exists(each / ".git")), 0)
-    rules = _rules_in(line[top], ".git/info/exclude")
-    for parent in reversed(line[1 : top + 1]):
-        rules += _rules_in(parent, ".gitignore")
-    return [] if top and _is_ignored(folder, True, rules) else rules
-
-
-def _rules_in(folder: Path, file: str) -> list[_Rules]:
-    from pathspec import GitIgnoreSpec
-
-    lines: list[str] = []
-    with suppress(OSError):
-        if os.path.isfile(folder / file):
-            lines = (folder / file).read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    patterns = GitIgnoreSpec([])
-    for line in lines:
-        with suppress(ValueError, re.error):  # git passes over a pattern that it cannot parse
-            patterns += GitIgnoreSpec.from_lines([line])
-    return [_Rules(folder, patterns)] if lines else []
-
-
-def _is_ignored(path: Path, is_folder: bool, rules: list[_Rules]) -> bool:
-    """The nearest file that has a word on it decides."""
-    for folder, patterns in reversed(rules):
-        verdict = patterns.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
-        if verdict is not None:
-            return bool(verdict)
-    return False

@@ -4,12 +4,13 @@ import codecs
 import re
 
 from sfi_gguf.errors import InputError
-from sfi_gguf.files.errors import NoText
+from sfi_gguf.files.reading import NoText
 
 # What a program tells a terminal (ECMA-48): control sequences, strings such as a window's title, and short escapes.
 _ESCAPE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
 ESCAPES = re.compile(_ESCAPE)
 _IN_LOGS = re.compile(rb"%b|[\x07\x08]|\x1a\Z" % _ESCAPE.encode())
+_SURE = 0.14  # chardet's confidence in a legacy encoding. UTF-8 with a broken byte mostly gets less
 
 
 def decode(data: bytes, name: str, encoding: str | None, may_be_binary: bool) -> tuple[str, str | None]:
@@ -24,7 +25,14 @@ def decode(data: bytes, name: str, encoding: str | None, may_be_binary: bool) ->
     if not (guess := found["encoding"]):
         raise NoText(f"{name} is a binary file; leave it out, or if it is text, give its --encoding, such as utf-16-le")
     text = data.decode(encoding or guess, errors="replace")
-    return text, None if encoding or text.isascii() or codecs.lookup(guess).name.startswith("utf") else guess
+    if encoding or text.isascii() or codecs.lookup(guess).name.startswith("utf"):
+        return text, None
+    if found["confidence"] < _SURE:
+        raise InputError(
+            f"{name} is not valid UTF-8, and its encoding is unclear; give --encoding (encoding=): "
+            "utf-8 if it only has a broken byte, or else its code page, such as cp1252"
+        )
+    return text, guess
 
 
 def check_encoding(encoding: str) -> None:

@@ -5,74 +5,130 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import BinaryIO, NamedTuple
 
 from sfi_gguf.errors import InputError
-from sfi_gguf.files import archive, notebook, office, pdf, plain, web
-from sfi_gguf.files.errors import NoText, parsing
+from sfi_gguf.files import notebook, plain
+from sfi_gguf.files.reading import MAX_BYTES, NoText, Reading
 
-MAX_BYTES = 32 << 20  # about 8 million tokens, more than any model's context
-MAX_RICH_BYTES = 512 << 20  # pictures and fonts are most of a PDF, an Office file or a notebook
+MAX_RICH_BYTES = 512 << 20  # pictures and fonts are most of a PDF, an Office file, a notebook or a mailbox
+MAX_NESTING = 4  # of files in files
 STDIN = "standard input"
 
 _log = logging.getLogger("sfi_gguf")
-_REFUSED = {
-    b"\xd0\xcf\x11\xe0": "an old Office file, or one with a password; save it as DOCX, XLSX or PPTX without one",
-    b"\x1f\x8b": "compressed; unpack it",
+_STARTS = {
+    "PDF": re.compile(rb"(?:\xef\xbb\xbf)?\s{0,1024}%PDF-\d"),
+    "Office file or book": re.compile(rb"PK\x03\x04"),
+    "Office file": re.compile(rb"\xd0\xcf\x11\xe0"),
+    "RTF file": re.compile(rb"\{\\rtf"),
 }
-_RTF = b"{\\rtf"
+_SUFFIXES = {".ipynb": "notebook"} | dict.fromkeys((".eml", ".mbox", ".mht", ".mhtml"), "mail file")
+_MAIL = re.compile(rb"(?i)(?!From [0-9a-f]{40} )(?:(?:From |[\w-]+:|[ \t]).*\n){0,200}MIME-Version:")  # not Git's patch
+_HTML = re.compile(r"\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype\s+html|html[\s>])", re.IGNORECASE)
 _NOISE = re.compile(r"[\x00\x07\x1a\ufeff]")  # stray NULs, bells, DOS end marks, byte-order marks
+_PILE = re.compile(r"([^\w\s]{64})")  # such as accents, which take quadratic time to compose unless they are split
 
 
 class Extracted(NamedTuple):
     text: str  # with `\n` line ends, and no blank lines round it
     first_line: int  # where that starts in the file
     guessed: str | None  # the legacy encoding that it was taken to have
+    left_out: list[str]  # such as "hidden rows"
 
 
 def read_document(name: str | os.PathLike[str], encoding: str | None = None) -> str:
     """The text of a file, or of standard input for `-`."""
     found = extract(read_bytes(name := os.fspath(name)), label(name), encoding)
-    tell_guesses({label(name): found.guessed})
+    tell({label(name): found})
     return found.text
 
 
-def extract(data: bytes, name: str, encoding: str | None = None, *, may_be_binary: bool = False) -> Extracted:
-    """The content tells the format. Only a web page and a notebook, which are also text, go by their names."""
+def extract(
+    data: bytes, name: str, encoding: str | None = None, *, may_be_binary: bool = False, depth: int = 0
+) -> Extracted:
+    def inner(content: bytes, inner_name: str) -> str:
+        if depth == MAX_NESTING:
+            raise InputError(f"it lies over {MAX_NESTING} files deep")
+        found = extract(content, label(inner_name), depth=depth + 1)
+        for what in found.left_out:
+            reading.leave_out(f"{what} in {inner_name}")
+        return found.text
+
     _check_size(len(data), data, name)
-    for magic, kind in _REFUSED.items():
-        if data.startswith(magic):
-            raise NoText(f"{name} is {kind}")
-    guessed = None
-    if pdf.is_pdf(data):
-        with parsing(name, "PDF"):
-            text = _joined(pdf.extract(data, name), "\n\n", name)
-    elif archive.is_archive(data):
-        with parsing(name, "Office file or book"):
-            text = _joined(*archive.extract(data, name), name)
-    elif data.startswith(_RTF):
-        with parsing(name, "RTF file"):
-            text = _joined(office.rtf(data, name), "", name)
-    else:
+    if data.startswith(b"\x1f\x8b"):
+        raise NoText(f"{name} is compressed; unpack it")
+    reading, kind, guessed = Reading(name, inner), _kind(data, name), None
+    if kind in (None, "notebook"):
         text, guessed = plain.decode(data, name, encoding, may_be_binary)
-        text = _without_markup(text.lstrip("\ufeff"), name)
+        text = _without_markup(text.lstrip("\ufeff"), reading)
+    else:
+        text = _from_bytes(data, str(kind), reading)
     text = _NOISE.sub("", plain.ESCAPES.sub("", text)).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    text = unicodedata.normalize("NFC", text).rstrip()  # models learned composed accents
-    if not (body := text.lstrip("\n")):
-        raise NoText(f"{name} is empty; give a file with text in it", "empty")
-    return Extracted(body, 1 + len(text) - len(body), guessed)
+    if not text.isascii():  # models learned composed accents
+        text = "".join(unicodedata.normalize("NFC", part) for part in _PILE.split(text))
+    if not (body := (text := text.rstrip()).lstrip("\n")):
+        but = f" but for {first_few(list(reading.left_out))}" if reading.left_out else ""
+        raise NoText(f"{name} is empty{but}; give a file with text in it", "empty")
+    return Extracted(body, 1 + len(text) - len(body), guessed, list(reading.left_out))
+
+
+def _kind(data: bytes, name: str) -> str | None:
+    """The content tells the format. Only those that are also text go by their names."""
+    if kind := next((kind for kind, start in _STARTS.items() if start.match(data)), None):
+        return kind
+    return _SUFFIXES.get(_suffix(name)) if _suffix(name) else "mail file" if _MAIL.match(data[:65536]) else None
+
+
+def _from_bytes(data: bytes, kind: str, reading: Reading) -> str:
+    if kind == "PDF":
+        from sfi_gguf.files import pdf
+
+        with reading.parsing(kind):
+            return pdf.extract(data, reading)
+    if kind == "mail file":
+        from sfi_gguf.files import mail
+
+        with reading.parsing(kind):
+            return reading.joined(mail.messages(data, reading), "\n\n")
+    from sfi_gguf.files import office
+    from sfi_gguf.files.package import Package
+    from sfi_gguf.files.web import book
+
+    with reading.parsing(kind):
+        if kind == "RTF file":
+            return office.from_rtf(data, reading)
+        if kind == "Office file":
+            return office.from_binary(data, reading)
+        if book.CONTAINER in (package := Package(data, reading.name)):
+            return reading.joined(book.chapters(package, reading), "\n\n")
+        return office.from_package(package, data, reading)
+
+
+def _without_markup(text: str, reading: Reading) -> str:
+    if (suffix := _suffix(reading.name)) == ".ipynb" and text.strip():
+        with reading.parsing("notebook"):
+            return reading.joined(notebook.extract(text), "\n\n")
+    if suffix in (".html", ".htm", ".xhtml") or (not suffix and _HTML.match(text)):
+        from sfi_gguf.files.web import page
+
+        with reading.parsing("web page"):  # one that is all script can only be asked about as code
+            return page.markdown(text, reading) or (text if "<script" in text.lower() else "")
+    return text
 
 
 def first_few(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
-def tell_guesses(encodings: dict[str, str | None]) -> None:
-    if guesses := [f"{name} as {encoding}" for name, encoding in encodings.items() if encoding]:
+def tell(files: dict[str, Extracted]) -> None:
+    """One line for the encodings that were guessed, and one for what was left out."""
+    if guesses := [f"{name} as {found.guessed}" for name, found in files.items() if found.guessed]:
         way_out = "if that is wrong, give --encoding (encoding=), which is utf-8 for UTF-8 with a broken byte"
         _log.warning("read %s; %s", first_few(guesses), way_out)
+    if gaps := [f"{name} ({first_few(found.left_out, 8)})" for name, found in files.items() if found.left_out]:
+        _log.warning("left out of %s", " ".join(first_few(gaps).split()))
 
 
 def label(name: str) -> str:
@@ -102,29 +158,9 @@ def _read_limited(file: BinaryIO, name: str, size: int) -> bytes:
 
 def _check_size(size: int, head: bytes, name: str) -> int:
     """Returns the limit."""
-    is_rich = pdf.is_pdf(head) or archive.is_archive(head) or head.startswith(_RTF) or _suffix(name) == ".ipynb"
-    if size > (limit := MAX_RICH_BYTES if is_rich else MAX_BYTES):
+    if size > (limit := MAX_RICH_BYTES if _kind(head, name) else MAX_BYTES):
         raise InputError(f"{name} is over {limit >> 20} MiB, more than a context holds; give a part of it")
     return limit
-
-
-def _without_markup(text: str, name: str) -> str:
-    if _suffix(name) == ".ipynb" and text.strip():
-        with parsing(name, "notebook"):
-            return _joined(notebook.extract(text), "\n\n", name)
-    if _suffix(name) in (".html", ".htm", ".xhtml") or (not _suffix(name) and web.is_html(text)):
-        with parsing(name, "web page"):
-            return web.markdown(text) or text  # a page that is all script can only be asked about as code
-    return text
-
-
-def _joined(parts: Iterable[str], between: str, name: str) -> str:
-    kept, size = [], 0
-    for part in filter(None, parts):
-        kept.append(part)
-        if (size := size + len(part)) > MAX_BYTES:
-            raise InputError(f"{name} has over {MAX_BYTES >> 20} MiB of text, more than a context holds; give a part")
-    return between.join(kept)
 
 
 def _suffix(name: str) -> str:

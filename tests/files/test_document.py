@@ -18,7 +18,7 @@ def read(tmp_path, data):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_encodings_and_line_ends(tmp_path, encoding, newline):
     assert read(tmp_path, (TEXT + "\n").replace("\n", newline).encode(encoding)) == TEXT
 
@@ -56,14 +56,15 @@ def test_files_that_are_refused(tmp_path, monkeypatch, data, cause):
 @pytest.mark.parametrize(
     ("text", "encoding", "named"),
     [
-        ("Zażółć gęślą jaźń, powiedział wczoraj pan Łukasz.", "cp1250", "1250"),
+        ("The café is closed on Sunday, and it’s the only one in the town.", "cp1252", "1252"),
+        ("Nie można otworzyć pliku, ponieważ został usunięty przez użytkownika.", "cp1250", "1250"),
         ("Привет, это обычный текст на русском языке.", "cp1251", "1251"),
         ("今日は雨でした。明日は晴れると思います。", "shift_jis", "SHIFT_JIS"),
         ("今日は雨でした。\n明日は晴れると思います。\n駅まで歩きます。", "utf-16-le", ""),
         ("今日は雨でした。\n明日は晴れると思います。\n駅まで歩きます。", "utf-16-be", ""),
         ("plain " * 50_000 + "café", "utf-8", ""),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_an_encoding_is_named_unless_it_is_unicode(tmp_path, caplog, text, encoding, named):
     assert read(tmp_path, text.encode(encoding)) == text
@@ -80,10 +81,22 @@ def test_an_encoding_can_be_given(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
-def test_utf8_with_a_broken_byte_is_never_garbled_in_silence(tmp_path, caplog, mark):
-    text = read(tmp_path, mark + "Größe ".encode() + b"\xff" + " der Straße".encode())
-    assert text == "Größe \ufffd der Straße" or "utf-8 for UTF-8 with a broken byte" in caplog.text
+def test_utf8_with_a_broken_byte_is_refused(tmp_path, mark):
+    with pytest.raises(InputError, match=r"not valid UTF-8.*--encoding"):
+        read(tmp_path, mark + "Größe ".encode() + b"\xff" + " der Straße".encode())
     assert read_files(tmp_path / "a.txt", encoding="utf-8")[0].text == "Größe \ufffd der Straße"
+
+
+def test_an_unclear_code_page_is_refused_and_read_once_it_is_given(tmp_path):
+    with pytest.raises(InputError, match=r"unclear; give --encoding"):
+        read(tmp_path, TEXT.encode("cp1252"))
+    assert read_files(tmp_path, encoding="cp1252")[0].text == TEXT
+
+
+def test_a_pile_of_accents_is_composed_in_parts(tmp_path):
+    """Sorting them all, which is quadratic, would put every accent below before any above."""
+    text = read(tmp_path, ("x" + "\u0301\u0316" * 50_000 + " e\u0301").encode())
+    assert (len(text), text[1:65], text[-1]) == (100_003, "\u0316" * 32 + "\u0301" * 32, "é")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

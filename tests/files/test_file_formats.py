@@ -5,7 +5,10 @@ import io
 import json
 import random
 import re
+import signal
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pypdf
 import pytest
@@ -14,7 +17,7 @@ from sample_files import from_markdown, make_pdf, make_xlsx, picture, with_membe
 
 from sfi_gguf import InputError, read_files
 from sfi_gguf.chat.document import from_bytes
-from sfi_gguf.files import archive, pdf
+from sfi_gguf.files import package, pdf
 
 MARKDOWN = """\
 ## Harbour notes
@@ -36,6 +39,15 @@ LINES = [
     *(["First rope"], ["Second anchor"], ["Prices"], ["Boat", "Crew"], ["Zoë", 12]),
 ]
 TEXT = "\n".join(" ".join(map(str, line)) for line in LINES)
+NO_SOCKETS = """
+import ctypes, platform, socket, struct, sys
+call = {"x86_64": 41, "aarch64": 198}[platform.machine()]
+# Load the call's number; if it is socket(), kill the process; else allow it.
+program = struct.pack("HBBI" * 4, 32, 0, 0, 0, 21, 0, 1, call, 6, 0, 0, 1 << 31, 6, 0, 0, 0x7FFF0000)
+steps = ctypes.create_string_buffer(program)
+prctl, L = ctypes.CDLL(None).prctl, ctypes.c_ulong
+assert prctl(38, L(1), L(0), L(0), L(0)) == prctl(22, L(2), struct.pack("HP", 4, ctypes.addressof(steps))) == 0
+"""
 SUFFIXES = ["docx", "epub", "html", "ipynb", "odt", "pdf", "pptx", "rtf", "xlsx"]
 
 
@@ -111,7 +123,7 @@ def test_a_table_that_lays_out_a_page_is_no_grid_and_a_long_list_keeps_its_numbe
         ('<p>One<div hidden="until-found">Two</div><div hidden>Three</div>', "One\n\nTwo"),
         (
             "<table><tr><th>A<th>B<th>C<tr><td rowspan=2>1<td>2<td>3<tr><td>4<td>5<tr><td>6<td>7<td>8</table>",
-            "| A | B | C |\n| --- | --- | --- |\n| 1 | 2 | 3 |\n|  | 4 | 5 |\n| 6 | 7 | 8 |",
+            "| A | B | C |\n| --- | --- | --- |\n| 1 | 2 | 3 |\n| 1 | 4 | 5 |\n| 6 | 7 | 8 |",
         ),
     ],
     ids=["no head", "blocks", "buttons", "folded", "merged"],
@@ -160,15 +172,34 @@ def test_a_notebook_has_its_code_and_output_but_no_pictures():
     assert read(notebook.encode(), "a.ipynb") == "```python\nx = 2\nx * x\n```\n\nOutput:\n4\n<Figure>\nKeyError: 'a'"
 
 
-def test_a_missing_extra_names_its_command(samples, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pptx", None)
-    with pytest.raises(InputError, match=r'pip install "sfi-gguf\[office\]"'):
-        read_files(samples / "a.pptx")
+@pytest.mark.skipif(sys.platform != "linux", reason="the kernel's filter of system calls is Linux's")
+def test_reading_opens_no_socket(samples, tmp_path):
+    """Native code goes round Python's audit hooks, so the kernel ends the process at its first socket."""
+    (tmp_path / "scan.pdf").write_bytes(make_pdf(picture()))  # which anydoc could send to its hosted OCR
+    (tmp_path / "a.html").write_text('<link rel=stylesheet href="http://127.0.0.1:9/a.css"><p>One')
+    code = f"{NO_SOCKETS}\nfrom sfi_gguf import read_files\nprint(len(read_files(sys.argv[1:])), flush=True)"
+    done = subprocess.run([sys.executable, "-c", code + "\nsocket.socket()", samples, tmp_path], capture_output=True)
+    assert (done.stdout, done.returncode) == (b"%d\n" % (len(SUFFIXES) + 1), -signal.SIGSYS), done.stderr
+
+
+def test_threads_may_read_at_once(samples):
+    files = [make_pdf(*[f"File {n}\n" * 30] * 5) for n in range(8)] + [(samples / "a.docx").read_bytes()]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(read, files * 4)) == list(map(read, files)) * 4
+
+
+def test_a_panic_in_native_code_is_a_short_error(samples, monkeypatch):
+    def panic(*_):
+        raise type("PanicException", (BaseException,), {})("index out of bounds")
+
+    monkeypatch.setattr("anydoc.to_document", panic)
+    with pytest.raises(InputError, match=r"damaged Office file or book \(index out of bounds\)"):
+        read_files(samples / "a.docx")
 
 
 def test_what_a_zip_file_unpacks_to_is_limited(samples, monkeypatch):
-    monkeypatch.setattr(archive, "MAX_MARKUP", 1 << 20)
-    monkeypatch.setattr(archive, "MAX_UNPACKED", 3 << 20)
+    monkeypatch.setattr(package, "MAX_MARKUP", 1 << 20)
+    monkeypatch.setattr(package, "MAX_UNPACKED", 3 << 20)
     assert read(with_members(samples / "a.docx", {"word/media/a.bmp": b"BM" * (1 << 20)}))
     for content, limit in ((b"<p/>" * (1 << 18), "1 MiB of markup"), (b"BM" * (2 << 20), "3 MiB")):
         with pytest.raises(InputError, match=f"unpacks to over {limit}"):
@@ -219,7 +250,7 @@ def test_pdfs_that_are_refused(monkeypatch):
     for bad, cause in [(make_pdf(""), "no text"), (encrypted(data, "x"), "password"), (data[:900], "damaged")]:
         with pytest.raises(InputError, match=cause):
             read(bad)
-    monkeypatch.setattr("sfi_gguf.files.read.MAX_BYTES", 30)
+    monkeypatch.setattr("sfi_gguf.files.reading.MAX_BYTES", 30)
     assert read(make_pdf("one"))  # the file may be larger than its text
     with pytest.raises(InputError, match="MiB of text"):
         read(data)

@@ -2,9 +2,13 @@
 
 import json
 import os
+import random
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
+from kernel_runner import need
 
 from sfi_gguf import InputError, read_files
 from sfi_gguf.chat import document
@@ -16,6 +20,9 @@ PNG = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE", "XDG_CONFIG_HOME"):  # where Git's settings are
+        monkeypatch.setenv(name, str(tmp_path / ".home"))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
 
 
 def make(*names, **contents):
@@ -49,6 +56,45 @@ def test_every_gitignore_of_the_repository_counts():
     make(**rules, **{"r/src/.gitignore": b"!keep.log\n/top", "r/.git/info/exclude": b"mine"})
     assert names("r") == names("r/src/") == ["r/src/a.py", "r/src/keep.log", "r/src/sub/top"]
     assert names("r/build") == ["r/build/x.c"]  # it was asked for
+
+
+def git(*arguments):
+    need("git", shutil.which("git"))
+    return subprocess.run(["git", *arguments], check=True, capture_output=True, encoding="utf-8").stdout
+
+
+def test_a_list_of_what_to_keep():
+    make("doc/deep/a.md", "doc/b.txt", **{".gitignore": b"*\n!*/\n!*.md"})
+    assert names(".") == ["doc/deep/a.md"]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_folder_is_what_git_lists(seed):
+    rng = random.Random(seed)
+    folders = ["", "a/", "b/", "a/b/", "a/a/", "a/b/c d/", "A.md/" if seed % 2 else "é/"]
+    files = [folder + name for folder in folders for name in rng.sample(["x", "x.md", "Y.MD", "y.c", "#z", "[x]"], 3)]
+    parts = ["*", "**", "a", "b", "c d", "x", "*.md", "?", "[a-x]", "[!a]*", "x*", "\\#z", "\\[x]", "é", "{a,b}", "a**"]
+
+    def rules():
+        ends = [(rng.choice(["", "", "!", "!", "/", "!/"]), rng.choice(["", "", "/", " ", "\r"])) for _ in range(3)]
+        lines = [start + "/".join(rng.choices(parts, k=rng.choice([1, 1, 2, 3]))) + end for start, end in ends]
+        return "\n".join(lines).encode()
+
+    git("init", "--quiet", "r")
+    places = ["r/.gitignore", "r/a/.gitignore", "r/a/b/.gitignore", "r/.git/info/exclude", ".home/git/ignore"]
+    make(*(f"r/{file}" for file in ["kept", *files]), **{place: rules() for place in rng.sample(places, 3)})
+    git("-C", "r", "config", "core.ignorecase", rng.choice(["true", "false"]))
+    git("-C", "r", "--literal-pathspecs", "add", "--force", "kept", *rng.sample(files, 2))
+    listed = git("-C", "r", "ls-files", "-zco", "--exclude-standard").split("\0")[:-1]
+    assert sorted(names("r")) == sorted(f"r/{file}" for file in listed if not file.endswith(".gitignore"))
+    assert names("r/**/*") == names("r")
+
+
+def test_a_repository_in_a_folder_has_only_its_own_rules():
+    git("init", "--quiet", "all/one")
+    make("all/a.log", "all/one/b.log", "all/one/c", **{"all/.gitignore": b"*.log", "all/one/.git/info/exclude": b"c"})
+    make(**{"all/one/.git/index": b"damaged"})
+    assert names("all") == ["all/one/b.log"]
 
 
 def test_patterns_and_repeats():

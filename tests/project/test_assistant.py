@@ -69,7 +69,13 @@ def test_frozen_it_answers_what_is_typed(frozen, screen, smol, tmp_path):
 
 def test_frozen_it_has_the_licences_and_only_the_library(frozen):
     assert (frozen / "_internal/sfi_gguf/_llama_cpp/licenses/llama.cpp.txt").is_file()
-    assert list(frozen.glob("_internal/odfdo-*.dist-info"))  # it reads its version from there
+    for reader in (
+        "anydoc/_anydoc.*",
+        "pypdfium2_raw/*pdfium.*",
+        "pypdfium2_raw/version.json",
+        "pypdfium2/version.json",
+    ):
+        assert list(frozen.glob(f"_internal/{reader}"))
     modules = (frozen.parent / "build/assistant/PYZ-00.toc").read_text(encoding="utf-8")
     assert "'sfi_gguf.llama_cpp'" in modules
     assert [name for name in ("cli", "measure", "server") if f"'sfi_gguf.{name}'" in modules] == []

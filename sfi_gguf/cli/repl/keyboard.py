@@ -17,7 +17,7 @@ from sfi_gguf.cli.repl.keeper import Keeper
 from sfi_gguf.cli.repl.slash import COMMANDS
 from sfi_gguf.cli.terminal import encodable, note, printable
 from sfi_gguf.errors import InputError
-from sfi_gguf.files.read import MAX_BYTES
+from sfi_gguf.files.reading import MAX_BYTES
 
 _QUOTES = '"""'
 _SYSTEM = re.compile(r"^/(?:set +)?system +", re.I)  # a system message can have several lines too
