@@ -51,6 +51,8 @@ def _parts(part: Any, reading: Reading) -> Iterator[str]:
 
 def _content(part: Any) -> bytes:
     """Text that is in the charset which it names gets a byte-order mark, so that nothing is guessed."""
+    if transfer := part.get("Content-Transfer-Encoding"):
+        part.replace_header("Content-Transfer-Encoding", transfer.cte)  # with a space after it, nothing is decoded
     data: bytes = part.get_payload(decode=True) or b""
     try:
         if part.get_content_maintype() == "text" and data.strip() and not data.startswith(b"{\\rtf"):

@@ -1,5 +1,6 @@
 """Reads a file within a limit, and hands it to the reader of its format."""
 
+import codecs
 import logging
 import os
 import re
@@ -48,10 +49,15 @@ def read_document(name: str | os.PathLike[str], encoding: str | None = None) -> 
 def extract(
     data: bytes, name: str, encoding: str | None = None, *, may_be_binary: bool = False, depth: int = 0
 ) -> Extracted:
+    guessed: str | None = None
+
     def inner(content: bytes, inner_name: str) -> str:
+        nonlocal guessed
         if depth == MAX_NESTING:
             raise InputError(f"it lies over {MAX_NESTING} files deep")
-        found = extract(content, label(inner_name), depth=depth + 1)
+        given = None if content.startswith(codecs.BOM_UTF8) else encoding
+        found = extract(content, label(inner_name), given, may_be_binary=True, depth=depth + 1)
+        guessed = found.guessed or guessed
         for what in found.left_out:
             reading.leave_out(f"{what} in {inner_name}")
         return found.text
@@ -59,7 +65,7 @@ def extract(
     _check_size(len(data), data, name)
     if data.startswith(b"\x1f\x8b"):
         raise NoText(f"{name} is compressed; unpack it")
-    reading, kind, guessed = Reading(name, inner), _kind(data, name), None
+    reading, kind = Reading(name, inner), _kind(data, name)
     if kind in (None, "notebook"):
         text, guessed = plain.decode(data, name, encoding, may_be_binary)
         text = _without_markup(text.lstrip("\ufeff"), reading)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sfi_gguf import Document, InputError, read_files
+from sfi_gguf import Conversation, Document, InputError, Model, read_files
 from sfi_gguf.chat.attachments import Attachments, attach
 from sfi_gguf.chat.document import from_bytes
 from sfi_gguf.files.read import read_document
@@ -117,6 +117,15 @@ def test_bad_names(file, cause):
 def test_an_upload_keeps_its_lines_and_its_name_stays_on_one():
     document = from_bytes("a\n--- b", b"\r\n\r\nthird\r\n")
     assert (document.name, document.text, document.first_line) == ("a?--- b", "third", 3)
+
+
+def test_a_saved_chat_keeps_the_text_that_was_read(tiny, tmp_path):
+    (page := tmp_path / "a.html").write_text("10<sup>6</sup>")
+    documents = [Document(str(page), "10<sup>6</sup>")]  # as an earlier reader gave it
+    with Model(tiny(), n_threads=1) as model:
+        (chat := Conversation(model)).ask("Why?", files=documents, max_tokens=1)
+        chat.save(tmp_path / "chat")
+        assert Conversation.load(tmp_path / "chat", model).messages[0]["content"] == attach(documents, "Why?")
 
 
 def test_files_go_before_the_question_with_their_names():

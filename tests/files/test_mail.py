@@ -30,6 +30,11 @@ def test_a_message(caplog, name, newline, charset, transfer):
     assert not caplog.text
 
 
+def test_spaces_at_the_ends_of_lines():
+    data = bytes(message(cte="base64")).replace(b"base64\n", b"base64  \n")
+    assert from_bytes("a.eml", data).text.endswith(BODY)
+
+
 def test_one_body_and_the_attachments(caplog):
     mail = message("See the HTML")
     mail.add_alternative("<p>10<sup>6</sup> €", subtype="html")
@@ -49,6 +54,14 @@ def test_one_body_and_the_attachments(caplog):
 def test_a_message_that_breaks_the_rules(charset):
     data = f"From: Zoë, at home\nDate: soon\nContent-Type: text/plain{charset}\n\n{BODY}"
     assert from_bytes("a.eml", data.encode()).text == f"From: Zoë, at home\nDate: soon\n\n{BODY}"
+
+
+def test_the_encoding_that_is_given_is_for_parts_that_name_none(tmp_path):
+    (mail := message()).add_attachment("5 £".encode("cp1252"), "text", "csv", filename="a.csv")
+    (tmp_path / "a.eml").write_bytes(bytes(mail))
+    assert read_files(tmp_path / "a.eml", encoding="cp1252")[0].text.endswith(
+        f"{BODY}\n\n--- Attachment a.csv ---\n5 £"
+    )
 
 
 def test_a_mailbox(tmp_path):

@@ -277,6 +277,8 @@ def repeated_string(_, sheet):
         (lambda: make_docx(table(*[[cell("x", '<w:gridSpan w:val="999"/>')]] * 300)), "repeated or empty cells"),
         (lambda: book(repeated_string), "MiB of text"),
         (lambda: make_docx(f"{'<w:ins>' * 300}{paragraph('a')}{'</w:ins>' * 300}"), "nested"),
+        (lambda: rb"{\rtf1" + b"{" * 300, "nested"),
+        (lambda: rb"{\rtf1" + b"{" * 17_000_000, "RTF commands"),
         (lambda: make_docx("<w:p>"), "damaged"),
         (lambda: zipped({"a.txt": "text"}), "is a ZIP file"),
     ],

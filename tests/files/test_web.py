@@ -30,6 +30,7 @@ PAGES = {
     "<table><tr><th>Paid<th>Owed<tr><td><table><tr><td>May<td>5</table><td>700</table>": (
         "| Paid | Owed |\n| --- | --- |\n| May / 5; | 700 |"
     ),
+    '<table><tr><td style="visibility:hidden">a<td>b</table>': "|  | b |\n| --- | --- |",
     "<table><tr><form><td>a</td><td>b</td></form></tr></table>": "| a | b |\n| --- | --- |",
 }
 

@@ -2,9 +2,12 @@
 
 import re
 
+from sfi_gguf.errors import InputError
 from sfi_gguf.files import looks
 from sfi_gguf.files.reading import Reading
 
+MAX_COMMANDS = 16_000_000
+MAX_DEPTH = 256
 FIELD = "\ufdd4\ufdd5"  # noncharacters, which stand round a field's instruction
 
 _UNICODE = r"\\u(-?\d+) ?(?:\\'..|[^\\{}])?"
@@ -22,6 +25,8 @@ _SHIFTS = {"super": "^", "up": "^", "sub": "_", "dn": "_", "nosupersub": ""}
 
 
 def mended(data: bytes, reading: Reading) -> bytes:
+    if data.count(b"\\") + data.count(b"{") > MAX_COMMANDS:
+        raise InputError(f"{reading.name} has over {MAX_COMMANDS:,} RTF commands; give a part of it")
     source, at = data.decode("latin-1"), 0
     out: list[str] = []
     stack: list[looks.Look] = [{}]
@@ -37,6 +42,8 @@ def mended(data: bytes, reading: Reading) -> bytes:
             piece = "{}" if token["word"] in dropped else piece
         elif piece == "{":
             stack.append(look)
+            if len(stack) > MAX_DEPTH:
+                raise RecursionError
         elif piece == "}" and len(stack) > 1:
             stack.pop()
         elif token["text"] and look.get("part") == "fonttbl":

@@ -1,14 +1,15 @@
 """A page's characters in reading order, and where each is."""
 
 import ctypes
+import functools
 import itertools
 import math
 import re
 import statistics
 import string
 import unicodedata
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pypdfium2 as pdfium
@@ -29,14 +30,11 @@ _LETTERS = {code: unicodedata.normalize("NFKC", chr(code)) for code in _SHAPES} 
 _LIGATURES = set(_LETTERS.values())
 
 
-def _quick(function: Any, *more: Any) -> Callable[..., int]:
-    """It is called for each character, and plain integers make a call twice as fast as pypdfium2's types."""
-    address = ctypes.cast(function, ctypes.c_void_p).value
-    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, *more)(address or 0)
-
-
-_get_box = _quick(raw.FPDFText_GetLooseCharBox, ctypes.c_void_p)
-_lacks_map = _quick(raw.FPDFText_HasUnicodeMapError)
+# pypdfium2's own binding checks its arguments, which is most of the time of a call that is made for every glyph.
+_get_box = ctypes.PYFUNCTYPE(ctypes.c_int)(ctypes.cast(raw.FPDFText_GetLooseCharBox, ctypes.c_void_p).value or 0)
+_get_box.argtypes = None  # type: ignore[assignment]
+_BATCH = (raw.FS_RECTF * 1024)()  # pdfium's lock guards it too
+_SLOTS = [ctypes.byref(box) for box in _BATCH]
 
 
 class Glyphs(NamedTuple):
@@ -50,10 +48,8 @@ class Glyphs(NamedTuple):
 
 def read(page: pdfium.PdfTextPage) -> Glyphs:
     codes = _codes(page)
-    at = np.flatnonzero(~np.isin(codes, (9, 10, 13, 32, 160)))
-    boxes = np.zeros((len(at), 4), np.float32)
-    list(map(_get_box, _handles(page), at.tolist(), itertools.count(boxes.ctypes.data, 16)))
-    boxes = np.nan_to_num(boxes).astype(float)
+    at = np.flatnonzero((codes != 32) & (codes != 13) & (codes != 10) & (codes != 9) & (codes != 160))
+    boxes = _boxes(page, at)
 
     def turns(index: int) -> int:
         return round(max(0, raw.FPDFText_GetCharAngle(page, index)) / (math.pi / 2)) % 4
@@ -72,7 +68,8 @@ def read(page: pdfium.PdfTextPage) -> Glyphs:
     unmapped = _unmapped(page, codes, at, boxes)
     codes[codes == _HYPHEN] = ord("\xad")
     codes[unmapped] = codes[at[codes[at] < 32]] = ord(UNKNOWN)
-    _order_ligatures(codes, at, boxes)
+    if is_right_to_left(codes).any():
+        _order_ligatures(codes, at, boxes)
     for index in np.flatnonzero(codes >> 8 == looks.PRIVATE >> 8).tolist():
         raw.FPDFText_GetFontInfo(page, index, font := ctypes.create_string_buffer(128), 128, None)
         name = font.value.decode(errors="replace").rpartition("+")[2]
@@ -80,8 +77,13 @@ def read(page: pdfium.PdfTextPage) -> Glyphs:
     return Glyphs(codes, at, boxes, place, len(unmapped) > 0, n_turns)
 
 
-def _handles(page: pdfium.PdfTextPage) -> Iterator[int | None]:
-    return itertools.repeat(ctypes.cast(page.raw, ctypes.c_void_p).value)
+def _boxes(page: pdfium.PdfTextPage, at: np.ndarray) -> np.ndarray:
+    boxes, handle = np.zeros((len(at), 4)), itertools.repeat(ctypes.byref(page.raw.contents))
+    for start in range(0, len(at), len(_SLOTS)):
+        n_read = len(list(map(_get_box, handle, at[start : start + len(_SLOTS)].tolist(), _SLOTS)))
+        boxes[start : start + n_read] = np.frombuffer(_BATCH, np.float32).reshape(-1, 4)[:n_read]
+    boxes[~np.isfinite(boxes)] = 0
+    return boxes
 
 
 def _codes(page: pdfium.PdfTextPage) -> np.ndarray:
@@ -99,10 +101,11 @@ def _unmapped(page: pdfium.PdfTextPage, codes: np.ndarray, at: np.ndarray, boxes
     """The characters that are only numbers in a font. Some fonts have no map because those numbers are ASCII."""
     # Another font has another height, so a few glyphs tell whether to ask about them all.
     asked = (np.abs(np.diff(boxes[:, 1] - boxes[:, 3], prepend=0)) > 0.01) | (codes[at] < 32)
-    asked[::16] = True
-    if not any(map(_lacks_map, _handles(page), at[asked].tolist())):
+    asked[::64] = True
+    lacks_map = functools.partial(raw.FPDFText_HasUnicodeMapError, page.raw)
+    if not any(map(lacks_map, at[asked].tolist())):
         return at[:0]
-    found = np.flatnonzero(list(map(_lacks_map, _handles(page), range(len(codes)))))
+    found = np.flatnonzero(list(map(lacks_map, range(len(codes)))))
 
     def share(characters: str) -> float:
         return float(np.isin(codes[found], list(characters.encode())).mean())

@@ -23,7 +23,7 @@ def split(glyphs: Glyphs, rules: list[Box]) -> list[Line]:
     """`rules` are the boxes of the page's thin, level strokes."""
     if not len(at := glyphs.at):
         return []
-    left, top, right, bottom = glyphs.boxes.T
+    left, top, right, bottom = glyphs.boxes.T.copy()
     codes = glyphs.codes[at]
     # These have an entry for each glyph but the last: how it lies to the next.
     height = np.maximum((top - bottom)[:-1], (top - bottom)[1:])

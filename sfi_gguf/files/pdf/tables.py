@@ -27,7 +27,7 @@ def write(lines: list[Line]) -> Iterator[str]:
     start = 0
     while start < len(lines):
         block = lines[start : (start := _end_of_block(lines, start))]
-        columns = _columns(block) if sum(map(_is_spaced_out, block)) > 1 else []
+        columns = _columns(block) if len(block) > 1 and sum(map(_is_spaced_out, block)) > 1 else []
         if len(columns) > 2 and (rows := _rows(block, columns)):
             step = -1 if block[0][0].left > block[0][-1].left else 1  # as Arabic and Hebrew are read
             yield from (layout.row(cells[::step]) for cells in rows)
@@ -44,8 +44,10 @@ def _is_spaced_out(line: Line) -> bool:
 def _end_of_block(lines: list[Line], start: int) -> int:
     """A block starts and ends with a line of several pieces, and has no prose between."""
     end = start + 1
+    if len(lines[start]) == 1:
+        return end
     left, right = min(piece.left for piece in lines[start]), max(piece.right for piece in lines[start])
-    for index in range(end, len(lines)) if len(lines[start]) > 1 else ():
+    for index in range(end, len(lines)):
         first, above = lines[index][0], lines[index - 1][-1]
         is_far = abs(first.top - above.top) > _FAR * (above.top - above.bottom)
         is_prose = len(lines[index]) == 1 and first.right - first.left > 0.7 * (right - left)

@@ -33,12 +33,12 @@ def markdown(html: str | bytes, reading: Reading, rules: styles.Rules | None = N
 def _simplify(tag: Tag, rules: styles.Rules, reading: Reading) -> None:
     style = styles.style_of(tag, rules) if tag.attrs else {}
     is_hidden = tag.get("hidden") not in (None, "until-found")  # which is a section that is folded up
-    is_hidden |= style.get("display") == "none" or style.get("visibility") == "hidden"
+    is_hidden |= style.get("display") == "none"
     if tag.name in _UNSEEN or "katex-html" in tag.get_attribute_list("class"):  # which repeats its MathML
         return tag.clear()
-    if is_hidden and tag.name not in ("html", "body"):  # a script shows those
+    if (is_hidden or style.get("visibility") == "hidden") and tag.name not in ("html", "body"):  # a script shows those
         looks.shown(tag.get_text(), {"hidden": looks.HIDDEN}, reading)
-        tag.name = "hidden"
+        tag.name = "span" if is_hidden else tag.name  # a cell that is only invisible keeps its column
         return tag.clear()
     if (text := _stands_for(tag)) is not None:
         tag.name, tag.string = "span", text
