@@ -100,14 +100,15 @@ def _from_bytes(data: bytes, kind: str, reading: Reading) -> str:
             return reading.joined(mail.messages(data, reading), "\n\n")
     from sfi_gguf.files import office
     from sfi_gguf.files.package import Package
-    from sfi_gguf.files.web import book
 
     with reading.parsing(kind):
         if kind == "RTF file":
             return office.from_rtf(data, reading)
         if kind == "Office file":
             return office.from_binary(data, reading)
-        if book.CONTAINER in (package := Package(data, reading.name)):
+        if "META-INF/container.xml" in (package := Package(data, reading.name)):
+            from sfi_gguf.files.web import book
+
             return reading.joined(book.chapters(package, reading), "\n\n")
         return office.from_package(package, data, reading)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from anydoc import Block, Document, Inline, Table
 
@@ -29,7 +29,9 @@ class Writer:
             return layout.PAGE.sub(r"\n\g<0>", text).lstrip()
         return text
 
-    def _blocks(self, blocks: Iterable[Block] | None, in_cell: bool = False) -> str:
+    def _blocks(self, blocks: list[Block] | None, in_cell: bool = False) -> str:
+        if blocks and len(blocks) == 1:  # as in most cells
+            return self._block(blocks[0], in_cell)
         return self._reading.joined((self._block(block, in_cell) for block in blocks or ()), self._gap)
 
     def _block(self, block: Block, in_cell: bool) -> str:
@@ -79,7 +81,7 @@ class Writer:
 
     def _table(self, table: Table, in_cell: bool) -> str:
         if not self._is_book and all(len(row) == 1 for row in table.grid):  # a box round some text
-            return self._blocks((block for (slot,) in table.grid if slot.cell for block in slot.cell.blocks), in_cell)
+            return self._blocks([block for (slot,) in table.grid if slot.cell for block in slot.cell.blocks], in_cell)
         return self._reading.joined(layout.table(self._rows(table), is_sheet=self._is_book, is_nested=in_cell), "\n")
 
     def _rows(self, table: Table) -> Iterator[list[layout.Cell]]:

@@ -18,7 +18,8 @@ def mend(package: Package, main: str, reading: Reading) -> None:
         etree.strip_tags(root, "{*}sdt", "{*}sdtContent")  # anydoc skips rows that are in a control
         for ruby in list(root.iter("{*}ruby")):
             ruby.getparent().extend(ruby.findall("{*}rubyBase//{*}t"))
-        for paragraph in list(root.iter("{*}p")):
+        marks = root.iter("{*}pPr", "{*}rPr", "{*}sym", "{*}noBreakHyphen", "{*}fldChar")  # without one, it is plain
+        for paragraph in dict.fromkeys(each for mark in marks for each in mark.iterancestors("{*}p")):
             _mend_paragraph(paragraph, styles, reading)
         if root.find(".//{*}delText") is not None:
             reading.leave_out(looks.DELETED)

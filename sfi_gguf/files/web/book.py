@@ -7,14 +7,13 @@ from sfi_gguf.files.package import Package, resolve
 from sfi_gguf.files.reading import Reading
 from sfi_gguf.files.web import page, styles
 
-CONTAINER = "META-INF/container.xml"
 _LOCKS = "META-INF/encryption.xml"  # in a book that anyone may read, it lists only fonts
 
 
 def chapters(package: Package, reading: Reading) -> Iterator[str]:
     """In the order in which they are read."""
     package.check_size()
-    path = package.root(CONTAINER).find(".//{*}rootfile").attrib["full-path"]
+    path = package.root("META-INF/container.xml").find(".//{*}rootfile").attrib["full-path"]
     files = {item.get("id"): resolve(path, item.get("href", "")) for item in package.root(path).iter("{*}item")}
     locks = package.root(_LOCKS).iter("{*}CipherReference") if _LOCKS in package else ()
     locked = {resolve("", item.get("URI", "")) for item in locks}
