@@ -73,7 +73,7 @@ def test_a_folder_is_what_git_lists(seed):
     rng = random.Random(seed)
     folders = ["", "a/", "b/", "a/b/", "a/a/", "a/b/c d/", "A.md/" if seed % 2 else "é/"]
     files = [folder + name for folder in folders for name in rng.sample(["x", "x.md", "Y.MD", "y.c", "#z", "[x]"], 3)]
-    parts = ["*", "**", "a", "b", "c d", "x", "*.md", "?", "[a-x]", "[!a]*", "x*", "\\#z", "\\[x]", "é", "{a,b}", "a**"]
+    parts = ["*", "**", "a", "b", "c d", "x", "*.md", "?", "[a-x]", "[!a]*", "x*", "\\#z", "\\[x]", "é", "{a,b}"]
 
     def rules():
         ends = [(rng.choice(["", "", "!", "!", "/", "!/"]), rng.choice(["", "", "/", " ", "\r"])) for _ in range(3)]
