@@ -52,7 +52,9 @@ class Weights:
             self.model: int = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not self.model:
             cause = "".join(c if c.isprintable() else " " for c in backend.cause(errors))  # it may quote the file
-            way_out = "close other programs, or try a smaller model" if cause == backend.NO_MEMORY else "try another model"
+            way_out = (
+                "close other programs, or try a smaller model" if cause == backend.NO_MEMORY else "try another model"
+            )
             raise ModelError(f"llama.cpp cannot load {path} ({cause}); {way_out}")
         self.vocab: int = llama_cpp.llama_model_get_vocab(self.model)
         self.n_vocab: int = llama_cpp.llama_vocab_n_tokens(self.vocab)
