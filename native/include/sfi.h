@@ -84,6 +84,29 @@ struct sfi_gpu {
     int32_t      integrated; // its memory is the host's
 };
 
+// What llama.cpp's mixes of types depend on, in a model without experts.
+struct sfi_outline {
+    const char * architecture;
+    int32_t      n_layers;
+    int32_t      n_heads;
+    int32_t      n_kv_heads;
+};
+
+struct sfi_tensor {
+    const char * name;
+    int64_t      n_columns;
+    int64_t      n_rows;
+    int32_t      type; // a ggml_type
+};
+
+// Sets the type that llama_model_quantize would give each tensor for this llama_ftype. They are all of the model's, in
+// the order of their layers. False, with an error in the log, if it cannot.
+SFI_API int32_t sfi_choose_types(const struct sfi_outline * outline, int32_t file_type, struct sfi_tensor * tensors,
+                                 int32_t n_tensors);
+
+// Rounds rows to a ggml_type that needs no importance matrix, on any thread. False if the result is not finite.
+SFI_API int32_t sfi_quantize_rows(int32_t type, const float * values, int64_t n_rows, int64_t n_columns, void * stored);
+
 // llama_init_from_model. If SFI does not cover the model or the settings, the context is a stock one with the caller's
 // settings, and `*reason` is a static string that says why.
 SFI_API struct llama_context * sfi_init_from_model(struct llama_model *                model,
