@@ -7,7 +7,6 @@ from pathlib import Path
 
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models import hub, lmstudio, locate, ollama
-from sfi_gguf.models.convert.write import QUANT
 from sfi_gguf.models.names import parts_of, quant_of
 
 
@@ -46,9 +45,8 @@ def _candidates() -> Iterator[tuple[str, Path, list[str]]]:
     for manifest in ollama.manifests():
         with suppress(ModelError):
             yield "Ollama", manifest.model(), [manifest.name]
-    for path in locate.converted_folder().glob(f"*/*-{QUANT}.gguf"):
-        repo = f"{path.parent.name}/{path.name.removesuffix(f'-{QUANT}.gguf')}"
-        yield "converted", path, [repo, f"{repo}:{QUANT}"]
+    for name, path in locate.converted_models():
+        yield "converted", path, [name.repo, f"{name.repo}:{name.quant}"]
 
 
 def _opens(name: str, path: Path) -> bool:

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from filelock import FileLock
 from huggingface_hub import constants, errors
 from tqdm import tqdm
 
 from sfi_gguf.errors import ModelError
+from sfi_gguf.models.disk import Need
 from sfi_gguf.models.progress import OnProgress, quiet
 
 
@@ -33,6 +35,22 @@ def snapshots() -> list[tuple[str, Path]]:
 def list_files(repo: str) -> list[str]:
     with _explained(repo):
         return list(huggingface_hub.list_repo_files(repo))
+
+
+def need_for(repo: str, files: list[str]) -> Need:
+    """The room that `download` would take. It asks for the sizes only."""
+    with _explained(repo):
+        found = [huggingface_hub.hf_hub_download(repo, file, dry_run=True) for file in files]
+    return Need(Path(constants.HF_HUB_CACHE), sum(f.file_size or 0 for f in found if f.will_download), "HF_HUB_CACHE")
+
+
+def remove_abandoned(repo: str) -> None:
+    """Deletes what killed downloads left. Its writer holds a blob's lock, and only ETAG.incomplete is ever resumed."""
+    root, folder = Path(constants.HF_HUB_CACHE), f"models--{repo.replace('/', '--')}"
+    for part in (root / folder / "blobs").glob("*.*.incomplete"):
+        lock = root / ".locks" / folder / f"{part.name.partition('.')[0]}.lock"
+        with suppress(OSError, NotImplementedError), FileLock(lock, timeout=0):
+            part.unlink()
 
 
 def download(repo: str, files: list[str], on_progress: OnProgress | None = None) -> Path:

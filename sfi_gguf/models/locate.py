@@ -1,16 +1,19 @@
 """Finds a model on disk, or else downloads it and converts it if need be."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
+from sfi_gguf.atomic import remove_abandoned
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models import hub, lmstudio, ollama
 from sfi_gguf.models.check import check_model
-from sfi_gguf.models.convert import checkpoint
-from sfi_gguf.models.convert.write import FORMAT_VERSION, QUANT, check_convertible, convert
+from sfi_gguf.models.convert import checkpoint, quants
+from sfi_gguf.models.convert.write import FORMAT_VERSION, Conversion
+from sfi_gguf.models.disk import Need, check_room
 from sfi_gguf.models.names import HubName, choose, is_bare_name, models_among, parse_name, parts_of, quant_of
 from sfi_gguf.models.presets import Presets
 from sfi_gguf.models.progress import OnProgress, log
@@ -92,39 +95,54 @@ def _cached(name: HubName) -> Path | None:
     if manifest := ollama.find(f"hf.co/{name.repo}:{name.quant or 'latest'}"):
         with suppress(ModelError):
             return manifest.model()
-    converted = _converted_path(name.repo)
-    return converted if _allows_conversion(name) and converted.is_file() else None
+    quant = quants.find(name.quant)
+    return path if quant and (path := _converted_path(name.repo, quant)).is_file() else None
 
 
 def _fetch(name: HubName, on_download: OnProgress | None) -> Path:
-    if _allows_conversion(name):
-        for folder in _folders(name, hub.snapshots()):
-            if checkpoint.is_complete(folder):
-                return convert(folder, _converted_path(name.repo), name.repo, on_download)
-    files = hub.list_files(name.repo)
-    if models := models_among(files):
-        if chosen := choose(models, name.quant):
-            log.info("downloading %s from %s", chosen, name.repo)
-            return hub.download(name.repo, parts_of(chosen), on_download) / chosen
+    _remove_abandoned(name.repo)  # first, since it makes room
+    if quants.find(name.quant) == quants.DEFAULT and _cached_checkpoint(name):
+        return _convert(name, [], on_download)
+    try:  # even with the checkpoint on disk, since the repository may have its own file of this type
+        files = hub.list_files(name.repo)
+    except hub.Unavailable:
+        if not _cached_checkpoint(name):
+            raise
+        files = []
+    if not (models := models_among(files)):
+        return _convert(name, files, on_download)
+    if not (chosen := choose(models, name.quant)):
         offered = ", ".join(sorted({quant_of(file) for file in models}))
         raise ModelError(f"{name.repo} has no {name.quant}; choose one of {offered}")
-    return _fetch_checkpoint(name, files, on_download)
+    check_room(name.repo, hub.need_for(name.repo, parts_of(chosen)))
+    log.info("downloading %s from %s", chosen, name.repo)
+    return hub.download(name.repo, parts_of(chosen), on_download) / chosen
 
 
-def _fetch_checkpoint(name: HubName, files: list[str], on_download: OnProgress | None) -> Path:
-    if checkpoint.CONFIG not in files or not {checkpoint.WEIGHTS, checkpoint.INDEX} & set(files):
-        raise ModelError(f"{name.repo} has no GGUF or safetensors model; look for a repository whose name ends in GGUF")
-    if not _allows_conversion(name):
-        raise ModelError(f"{name.repo} has no GGUF files and converts only to {QUANT}; leave out :{name.quant}")
-    folder = hub.download(name.repo, [file for file in checkpoint.SMALL_FILES if file in files])
-    check_convertible(folder, name.repo)  # before gigabytes of weights
-    log.info("downloading %s", name.repo)
-    hub.download(name.repo, checkpoint.weight_files(folder), on_download)
-    return convert(folder, _converted_path(name.repo), name.repo, on_download)
+def _convert(name: HubName, files: list[str], on_download: OnProgress | None) -> Path:
+    """`files` are the repository's, and are needed only if its checkpoint is not on disk."""
+    repo, cached = name.repo, _cached_checkpoint(name)
+    if not cached and (checkpoint.CONFIG not in files or not {checkpoint.WEIGHTS, checkpoint.INDEX} & set(files)):
+        raise ModelError(f"{repo} has no GGUF or safetensors model; look for a repository whose name ends in GGUF")
+    quant = quants.require(repo, name.quant)
+    folder = cached or hub.download(repo, [file for file in checkpoint.SMALL_FILES if file in files])
+    conversion = Conversion(folder, repo, quant)  # before gigabytes of weights
+    missing = [] if cached else checkpoint.weight_files(folder)
+    check_room(repo, hub.need_for(repo, missing), Need(converted_folder(), conversion.n_bytes, "SFI_GGUF_CACHE"))
+    if missing:
+        log.info("downloading %s", repo)
+        hub.download(repo, missing, on_download)
+    return conversion.write(_converted_path(repo, quant), on_download)
 
 
-def _allows_conversion(name: HubName) -> bool:
-    return name.quant is None or name.quant.upper() == QUANT
+def _cached_checkpoint(name: HubName) -> Path | None:
+    return next(filter(checkpoint.is_complete, _folders(name, hub.snapshots())), None)
+
+
+def _remove_abandoned(repo: str) -> None:
+    hub.remove_abandoned(repo)
+    for folder in converted_folder().glob("*"):
+        remove_abandoned(folder)
 
 
 def cache_folder() -> Path:
@@ -137,5 +155,12 @@ def converted_folder() -> Path:
     return cache_folder() / f"converted-v{FORMAT_VERSION}"
 
 
-def _converted_path(repo: str) -> Path:
-    return converted_folder() / f"{repo}-{QUANT}.gguf"
+def converted_models() -> Iterator[tuple[HubName, Path]]:
+    for path in converted_folder().glob("*/*.gguf"):
+        model, _, quant = path.stem.rpartition("-")
+        if quant in quants.OFFERED and (name := parse_name(f"{path.parent.name}/{model}:{quant}")):
+            yield name, path
+
+
+def _converted_path(repo: str, quant: str) -> Path:
+    return converted_folder() / f"{repo}-{quant}.gguf"

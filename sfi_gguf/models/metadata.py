@@ -6,12 +6,13 @@ from typing import Any
 
 from sfi_gguf.models.header import Header
 
+MAX_LAYERS = 512
 MAX_LENGTH = 1 << 27  # tokens; the longest real context is a twelfth of it
 _WIDE = 1 << 20
 
 # The architecture's whole numbers, with the least and the most of each. A layer without attention has no heads.
 _NUMBERS = {
-    "block_count": (1, 512),
+    "block_count": (1, MAX_LAYERS),
     "context_length": (1, MAX_LENGTH),
     "embedding_length": (1, _WIDE),
     "full_attention_interval": (1, _WIDE),

@@ -11,11 +11,11 @@ from model_files import SHAPES, TOKENIZER, write_checkpoint
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models import check_model
 from sfi_gguf.models.convert import checkpoint
-from sfi_gguf.models.convert.write import convert
+from sfi_gguf.models.convert.write import Conversion
 
 
 def converted(folder):
-    path = convert(folder, folder / "out" / "m.gguf", "u/m")
+    path = Conversion(folder, "u/m").write(folder / "out" / "m.gguf")
     check_model(path)
     reader = gguf.GGUFReader(path)
     keys = {key: field.contents() for key, field in reader.fields.items()}
@@ -90,7 +90,11 @@ def test_llama3_rope(tmp_path, key):
         ({"rope_scaling": {"type": "yarn"}}, "RoPE scaling is yarn"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": 2}, "lacks model.layers.1"),
-        ({"num_hidden_layers": 0}, "unknown tensor model.layers.0"),
+        ({"num_hidden_layers": 0}, "has 0 layers"),
+        ({"num_hidden_layers": 10**9}, "takes 1 to 512"),
+        ({"shapes": SHAPES | {"model.extra": (32,)}}, "unknown tensor model.extra"),
+        ({"first": math.nan}, "embed_tokens.weight in .* not finite"),
+        ({"first": 1e30}, "too large for Q8_0"),
         ({"num_key_value_heads": 4}, r"has the shape \(16, 32\)"),
         (GRANITE | {"layer_types": ["mamba"]}, "Mamba layers"),
         (GRANITE | {"num_local_experts": 8}, "experts"),
@@ -126,6 +130,16 @@ def test_an_interrupted_conversion_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         converted(tmp_path)
     assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_the_default_file_of_version_1_does_not_change(tmp_path):
+    """The digest is of the whole file, as commit e2169e5 wrote it."""
+    write_checkpoint(tmp_path, first=300)
+    path = Conversion(tmp_path, "u/m").write(tmp_path / "m.gguf")
+    assert (
+        hashlib.sha256(path.read_bytes()).hexdigest()
+        == "99c466797e2100741c8911bd0025b87504dc708dc761a8b6404f149e581d294a"
+    )
 
 
 def digest_of(model):

@@ -1,18 +1,23 @@
 """Hugging Face names, against a hub that is a folder."""
 
 import errno
+import os
 import shutil
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+from filelock import FileLock
 from huggingface_hub import constants, errors
 from model_files import write_checkpoint, write_model
 
+from sfi_gguf.cli.main import main
 from sfi_gguf.errors import ModelError
-from sfi_gguf.models import find_local, resolve
+from sfi_gguf.models import disk, find_local, local_models, resolve
 from sfi_gguf.models.names import HubName, choose, models_among, parse_name
 
 
@@ -27,11 +32,13 @@ def hub(tmp_path, monkeypatch):
             raise hub.error
         return [path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.*")]
 
-    def hf_hub_download(repo, file, tqdm_class):
-        hub.requests.append(file)
+    def hf_hub_download(repo, file, tqdm_class=None, dry_run=False):
         target = tmp_path / "hub" / "models--u--r" / "snapshots" / "abc" / file
-        target.parent.mkdir(parents=True, exist_ok=True)
         size = (hub.folder / file).stat().st_size
+        if dry_run:
+            return SimpleNamespace(file_size=size, will_download=not target.exists())
+        hub.requests.append(file)
+        target.parent.mkdir(parents=True, exist_ok=True)
         with tqdm_class(total=size, initial=0, unit="B", desc=file) as bar:
             bar.update(size // 2)
             bar.update(size - size // 2)
@@ -132,8 +139,6 @@ def test_finishes_a_split_download(hub):
 
 def test_converts_once(hub, tmp_path):
     write_checkpoint(hub.folder, n_shards=2)
-    with pytest.raises(ModelError, match="converts only to Q8_0"):
-        resolve("u/r:Q4_K_M")
     path = resolve("u/r")
     assert path == tmp_path / "ours" / "converted-v1" / "u" / "r-Q8_0.gguf"
     hub.requests.clear()
@@ -142,6 +147,93 @@ def test_converts_once(hub, tmp_path):
     shutil.rmtree(tmp_path / "hub")
     assert resolve("u/r:Q8_0") == path
     assert hub.requests == []
+
+
+def converted_names():
+    return [model.name for model in local_models() if model.store == "converted"]
+
+
+def test_each_type_has_its_own_file_and_name(hub, tmp_path):
+    write_checkpoint(hub.folder)
+    path = resolve("u/r:q4_k")
+    assert path == tmp_path / "ours" / "converted-v1" / "u" / "r-Q4_K_M.gguf" == find_local("u/r:Q4_K_M")
+    assert find_local("u/r") is None
+    assert [resolve(name).name for name in ("u/r", "u/r:bf16")] == ["r-Q8_0.gguf", "r-BF16.gguf"]
+    assert hub.requests.count("model.safetensors") == 1
+    assert converted_names() == ["u/r", "u/r:BF16", "u/r:Q4_K_M"]
+    assert main(["rm", "u/r:q4_k_m", "u/r"]) == 0
+    assert converted_names() == ["u/r:BF16"]
+
+
+@pytest.mark.parametrize(("tag", "cause"), [("Q4_K_X", "is not a type"), ("iq2_m", "needs an importance matrix")])
+def test_a_type_is_refused_before_any_download(hub, tag, cause):
+    write_checkpoint(hub.folder)
+    with pytest.raises(ModelError, match=f"{tag} {cause}.*; choose one of Q2_K, .*Q4_K_M"):
+        resolve(f"u/r:{tag}")
+    assert hub.requests == ["list"]
+
+
+def test_a_checkpoint_on_disk_converts_offline_but_yields_to_the_repositorys_own_file(hub):
+    write_checkpoint(hub.folder)
+    resolve("u/r")
+    write_model(hub.folder / "own-Q4_0.gguf")
+    assert resolve("u/r:Q4_0").name == "own-Q4_0.gguf"
+    hub.error = ConnectionError("no route")
+    assert resolve("u/r:Q5_0").name == "r-Q5_0.gguf"
+
+
+def leave_free(monkeypatch, n_bytes, total=10**12):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=total, free=disk._SPARE + n_bytes))
+
+
+def test_the_download_and_the_converted_file_must_fit_together(hub, monkeypatch, tmp_path):
+    write_checkpoint(hub.folder)
+    download = (hub.folder / "model.safetensors").stat().st_size
+    converted = 4 * sum(values.size for values in write_checkpoint(hub.folder).values())
+    leave_free(monkeypatch, download + converted - 1)
+    with pytest.raises(ModelError, match=r"needs 32 MB in .*; make room, or set HF_HUB_CACHE or SFI_GGUF_CACHE"):
+        resolve("u/r:F32")
+    assert "model.safetensors" not in hub.requests
+    leave_free(monkeypatch, download + converted)
+    resolve("u/r:F32").unlink()
+
+    leave_free(monkeypatch, converted - 1)
+    with pytest.raises(ModelError, match="or set SFI_GGUF_CACHE to"):
+        resolve("u/r:F32")
+    assert resolve("u/r:Q4_0").is_file()
+
+
+def test_a_gguf_file_must_fit_unless_the_disk_tells_no_size(hub, monkeypatch):
+    write_model(hub.folder / "m-Q4_0.gguf")
+    leave_free(monkeypatch, 100)
+    with pytest.raises(ModelError, match="or set HF_HUB_CACHE to"):
+        resolve("u/r")
+    assert hub.requests == ["list"]
+    leave_free(monkeypatch, 0, total=0)
+    assert resolve("u/r").name == "m-Q4_0.gguf"
+
+
+def test_a_killed_conversion_is_no_model_and_goes_with_the_next_pull(hub, tmp_path):
+    write_checkpoint(hub.folder)
+    folder = resolve("u/r").parent
+    code = "import os; from sfi_gguf.models import resolve; resolve('u/r:Q4_0', lambda *_: os._exit(9))"
+    environment = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 9
+    (draft,) = folder.glob("*.sfi-part")
+    write_model(folder.parent / draft.name / "r-Q4_0.gguf")  # a draft can be a folder, too
+    assert (converted_names(), find_local("u/r:Q4_0")) == (["u/r"], None)
+    resolve("u/r:Q5_0")
+    assert sorted(path.name for path in folder.iterdir()) == ["r-Q5_0.gguf", "r-Q8_0.gguf"]
+
+
+def test_a_killed_download_goes_but_not_one_that_runs_or_can_resume(hub, tmp_path):
+    write_model(hub.folder / "m.gguf")
+    blobs, locks = tmp_path / "hub" / "models--u--r" / "blobs", tmp_path / "hub" / ".locks" / "models--u--r"
+    for name in ("killed.0a1b.incomplete", "running.2c3d.incomplete", "resumable.incomplete"):
+        write_model(blobs / name)
+    with FileLock(locks / "running.lock"):
+        resolve("u/r")
+    assert sorted(path.name for path in blobs.iterdir()) == ["resumable.incomplete", "running.2c3d.incomplete"]
 
 
 def test_refuses_before_downloading_weights(hub):

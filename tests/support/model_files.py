@@ -45,8 +45,8 @@ ENCODERS = {
 }
 
 
-def write_checkpoint(folder, *, dtype="BF16", n_shards=1, tokenizer=TOKENIZER, shapes=SHAPES, **config):
-    """Returns the weights: whole numbers with 127 in every row, which each type and Q8_0 hold exactly."""
+def write_checkpoint(folder, *, dtype="BF16", n_shards=1, tokenizer=TOKENIZER, shapes=SHAPES, first=127, **config):
+    """Returns the weights: whole numbers, with `first` in every row. With 127, each type and Q8_0 hold them exactly."""
     rng = np.random.default_rng(0)
     weights = {f"{name}.weight": rng.integers(-127, 128, shape).astype(np.float32) for name, shape in shapes.items()}
     files = [f"model-{i}.safetensors" for i in range(n_shards)] if n_shards > 1 else ["model.safetensors"]
@@ -54,7 +54,7 @@ def write_checkpoint(folder, *, dtype="BF16", n_shards=1, tokenizer=TOKENIZER, s
     for file in files:
         entries, data = {}, b""
         for name in (name for name in weights if weight_map[name] == file):
-            weights[name][..., 0] = 127
+            weights[name][..., 0] = first
             raw = ENCODERS[dtype](weights[name]).tobytes()
             offsets = [len(data), len(data) + len(raw)]
             entries[name] = {"dtype": dtype, "shape": weights[name].shape, "data_offsets": offsets}

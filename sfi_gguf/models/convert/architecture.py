@@ -8,6 +8,8 @@ import numpy as np
 from gguf import GGUFWriter
 from numpy.typing import NDArray
 
+from sfi_gguf.models.metadata import MAX_LAYERS
+
 
 class Unsupported(Exception):
     """The checkpoint needs something that the converter does not do. The message says what."""
@@ -35,6 +37,8 @@ class Architecture:
         if config.get("hidden_act", "silu") != "silu":
             raise Unsupported(f"its activation is {config['hidden_act']}")
         self.n_layers = int(config["num_hidden_layers"])
+        if not 0 < self.n_layers <= MAX_LAYERS:
+            raise Unsupported(f"it has {self.n_layers} layers, and llama.cpp takes 1 to {MAX_LAYERS}")
         self.n_vocab = int(config["vocab_size"])
         self.n_trained = int(config["max_position_embeddings"])
         self.width = int(config["hidden_size"])

@@ -1,57 +1,76 @@
-"""Converts a safetensors checkpoint to a Q8_0 GGUF file, a few rows at a time."""
+"""Converts a safetensors checkpoint to a GGUF file."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Kind
 
 from sfi_gguf.atomic import drafting
 from sfi_gguf.errors import ModelError
-from sfi_gguf.models.convert.architecture import Architecture, Unsupported, Weight, architecture_of
+from sfi_gguf.models.convert import quants
+from sfi_gguf.models.convert.architecture import Architecture, Unsupported, architecture_of
 from sfi_gguf.models.convert.checkpoint import CONFIG, GENERATION, Tensor, read_json, read_tensors
+from sfi_gguf.models.convert.tensors import choose_kinds, n_bytes, write_tensors
 from sfi_gguf.models.convert.vocabulary import Vocabulary
 from sfi_gguf.models.progress import OnProgress, log, quiet
 
 FORMAT_VERSION = 1  # part of the cached file's path: raise it whenever the output changes
-QUANT = "Q8_0"
-_CHUNK_VALUES = 1 << 18
 _SAMPLING = {"temperature": ("temp", float), "top_k": ("top_k", int), "top_p": ("top_p", float)}
 _UNUSED = ("rotary_emb.inv_freq", "lm_head.weight")  # the second only where it is tied to the embedding
 
 
-def check_convertible(folder: Path, name: str) -> tuple[Architecture, Vocabulary]:
-    """Raises ModelError for a checkpoint that would be refused. Needs no weights."""
-    with _refusals(name), quiet():
-        architecture = architecture_of(read_json(folder / CONFIG))
-        return architecture, Vocabulary(folder, architecture.n_vocab)
+class Conversion:
+    """Raises ModelError for a checkpoint that would be refused. It needs no weights until `write`."""
 
+    def __init__(self, folder: Path, name: str, quant: str = quants.DEFAULT) -> None:
+        self._folder, self._name, self._quant = folder, name, quant
+        with _refusals(name), quiet():
+            self._architecture = architecture_of(read_json(folder / CONFIG))
+            self._vocabulary = Vocabulary(folder, self._architecture.n_vocab)
+            self._sampling = _sampling(folder, self._architecture)
+            self._kinds = choose_kinds(self._architecture, quant)
+            self.n_bytes = n_bytes(self._kinds)  # of the file, without its header
 
-def convert(folder: Path, target: Path, name: str, on_progress: OnProgress | None = None) -> Path:
-    """Writes `target` whole or not at all."""
-    architecture, vocabulary = check_convertible(folder, name)
-    tensors = read_tensors(folder)
-    with _refusals(name):
-        _check_tensors(architecture, tensors)
-        sampling = _sampling(folder, architecture)
-    log.info("converting %s to %s", name, QUANT)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with drafting(target) as draft:
-            _write_header(draft, name, architecture, vocabulary, sampling)
-            with draft.open("ab") as file:
-                _write_tensors(file, architecture, tensors, on_progress)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-    except OSError as error:
-        raise ModelError(f"cannot write {target}: {error.strerror}; set SFI_GGUF_CACHE to another folder") from error
-    return target
+    def write(self, target: Path, on_progress: OnProgress | None = None) -> Path:
+        """Writes `target` whole or not at all."""
+        tensors = read_tensors(self._folder)
+        with _refusals(self._name):
+            _check_tensors(self._architecture, tensors)
+        log.info("converting %s to %s", self._name, self._quant)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with drafting(target) as draft:
+                self._write_header(draft)
+                with draft.open("ab") as file:
+                    write_tensors(file, self._architecture, self._kinds, tensors, on_progress)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(target)
+        except OSError as error:
+            way_out = "set SFI_GGUF_CACHE to another folder"
+            raise ModelError(f"cannot write {target}: {error.strerror}; {way_out}") from error
+        return target
+
+    def _write_header(self, path: Path) -> None:
+        with quiet(), closing(gguf.GGUFWriter(path, self._architecture.name)) as writer:
+            writer.add_type("model")
+            writer.add_name(self._name.rpartition("/")[2])
+            writer.add_file_type(quants.file_type(self._quant))
+            writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+            for key, value in self._sampling.items():
+                writer.add_key_value(f"general.sampling.{key}", value, gguf.GGUFValueType.get_type(value))
+            self._architecture.write_keys(writer)
+            self._vocabulary.write_keys(writer)
+            for weight, kind in self._kinds.items():
+                writer.add_tensor_info(weight.target, weight.shape, np.dtype(np.float32), n_bytes({weight: kind}), kind)
+            if (divisors := self._architecture.rope_divisors) is not None:
+                writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
 
 
 @contextmanager
@@ -86,59 +105,3 @@ def _sampling(folder: Path, architecture: Architecture) -> dict[str, float]:
         return {}
     advised = read_json(folder / GENERATION)
     return {key: kind(advised[name]) for name, (key, kind) in _SAMPLING.items() if advised.get(name) is not None}
-
-
-def _kind(weight: Weight) -> Kind:
-    if len(weight.shape) == 1:
-        return Kind.F32
-    return Kind.F16 if weight.shape[1] % gguf.GGML_QUANT_SIZES[Kind.Q8_0][0] else Kind.Q8_0
-
-
-def _n_bytes(weight: Weight) -> int:
-    return math.prod(gguf.quant_shape_to_byte_shape(weight.shape, _kind(weight)))
-
-
-def _write_header(
-    path: Path, name: str, architecture: Architecture, vocabulary: Vocabulary, sampling: dict[str, float]
-) -> None:
-    with quiet(), closing(gguf.GGUFWriter(path, architecture.name)) as writer:
-        writer.add_type("model")
-        writer.add_name(name.rpartition("/")[2])
-        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in sampling.items():
-            writer.add_key_value(f"general.sampling.{key}", value, gguf.GGUFValueType.get_type(value))
-        architecture.write_keys(writer)
-        vocabulary.write_keys(writer)
-        for weight in architecture.weights():
-            writer.add_tensor_info(weight.target, weight.shape, np.dtype(np.float32), _n_bytes(weight), _kind(weight))
-        if (divisors := architecture.rope_divisors) is not None:
-            writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-
-
-def _write_tensors(
-    file: BinaryIO, architecture: Architecture, tensors: dict[str, Tensor], on_progress: OnProgress | None
-) -> None:
-    """GGUFWriter takes only whole tensors, and an embedding can be gigabytes in float32."""
-    head = architecture.head_size
-    done, total = 0, sum(map(_n_bytes, architecture.weights()))
-    for weight in architecture.weights():
-        _align(file)
-        n_rows = head if weight.rotary else max(1, _CHUNK_VALUES // math.prod(weight.shape[1:]))
-        for rows in tensors[weight.source].part(weight.part, weight.n_parts).chunks(n_rows):
-            if weight.rotary:  # Hugging Face rotates rows i and i + head/2 together; llama.cpp, 2i and 2i + 1
-                rows = np.stack([rows[: head // 2], rows[head // 2 :]], axis=1).reshape(rows.shape)
-            done += file.write(gguf.quantize(rows, _kind(weight)).tobytes())
-            if on_progress:
-                on_progress(done, total)
-    if architecture.rope_divisors is not None:
-        _align(file)
-        file.write(architecture.rope_divisors.tobytes())
-    _align(file)
-
-
-def _align(file: BinaryIO) -> None:
-    file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
