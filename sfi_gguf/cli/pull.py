@@ -12,7 +12,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
     parser = subparsers.add_parser(
         "pull",
         help="download a model and print its path",
-        description="Download a model, convert it if it has no GGUF file, and print its path as the last line.",
+        description="Download a model, and print its path as the last line. A repository without GGUF files is "
+        "converted to the type after the colon, such as Q4_K_M, or else to Q8_0.",
     )
     parser.add_argument("name", metavar="NAME", help=options.MODEL_HELP)
     parser.set_defaults(run=run)
