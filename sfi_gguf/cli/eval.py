@@ -8,8 +8,8 @@ from sfi_gguf.cli.model_options import eval_cache_folder
 from sfi_gguf.cli.terminal import printable, progress_bar
 
 TASKS = (
-    "prose", "code", "quote", "rename", "needle", "multi-key", "multi-value", "json", "paraphrase", "later-turn",
-    "commonest", "chain", "sources", "long-reply",
+    "prose", "code", "quote", "rename", "needle", "multi-key", "multi-value", "similar", "json", "paraphrase",
+    "later-turn", "commonest", "chain", "sources", "long-reply",
 )  # fmt: skip
 POLICIES = (
     "paper", "default", "fast", "paper-matched", "cut", "paper-cut", "no-sparse-reading", "no-scout", "no-echo",

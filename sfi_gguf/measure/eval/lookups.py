@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sfi_gguf.measure.eval.cases import Case
-from sfi_gguf.measure.eval.wording import NAME_ENDINGS, NAME_OPENINGS, NEEDLES, NOUNS, PAIRS, PARAPHRASES
+from sfi_gguf.measure.eval.wording import NAME_ENDINGS, NAME_OPENINGS, NEEDLES, NOUNS, PAIRS, PARAPHRASES, PEOPLE
 
 MAX_LOOKUPS = min(len(NEEDLES), len(PAIRS), len(PARAPHRASES), len(NAME_OPENINGS), len(NOUNS) // 2)
 MAX_UUIDS = 14  # each takes as many tokens as three other facts, and a small model cannot tell many apart
@@ -29,12 +29,14 @@ def lookups(rng: random.Random, cases_per_task: int) -> list[Lookup]:
     nouns = iter(rng.sample(NOUNS, 2 * n))
     numbers = map(str, rng.sample(range(101, 1000), 4 * n))
     names = (opening + rng.choice(NAME_ENDINGS) for opening in rng.sample(NAME_OPENINGS, n))
+    long_numbers = map(str, rng.sample(range(10**6, 10**7), 2 * len(PEOPLE)))
     return [
         *(_filled("needle", wording, next(numbers)) for wording in rng.sample(NEEDLES, n)),
         *(_multi_key(next(nouns), next(numbers)) for _ in range(n)),
         *(_multi_value(wording, next(numbers), next(numbers)) for wording in rng.sample(PAIRS, n)),
         *(_json(uuid.UUID(int=rng.getrandbits(128), version=4), next(nouns)) for _ in range(min(n, MAX_UUIDS))),
         *(_paraphrase(written, asked, next(names)) for written, asked in rng.sample(PARAPHRASES, n)),
+        *(_similar(person, next(long_numbers), next(long_numbers)) for person in rng.sample(PEOPLE, len(PEOPLE))[:n]),
     ]
 
 
@@ -73,6 +75,12 @@ def _multi_value(wording: tuple[str, str, str], first: str, second: str) -> Look
         "multi-value", question, f"The {key} {verb}", f" {first}", ((f" {unit} and {next_verb}", f" {second}"),)
     )
     return _planted(case, f"The {key} {one.format(first)}.", f"The {key} {other.format(second)}.")
+
+
+def _similar(person: str, first: str, second: str) -> Lookup:
+    question, lead = f"What are the two account numbers of {person}?", f"The two account numbers of {person} are"
+    case = Case("similar", question, lead, f" {first}", ((" and", f" {second}"),))
+    return _planted(case, *(f"One of the account numbers of {person} is {number}." for number in (first, second)))
 
 
 def _paraphrase(written: str, asked: str, name: str) -> Lookup:

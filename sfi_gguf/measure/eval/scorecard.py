@@ -14,6 +14,8 @@ from tabulate import tabulate
 from sfi_gguf.engine import SfiStats
 from sfi_gguf.measure.eval.estimates import Estimate, bootstrap, proportion
 
+WORST_KL = "KL on the worst value"
+
 _RUN = 25  # consecutive tokens that count as one sample in an interval
 
 Groups = list[Sequence[Any]]
@@ -22,7 +24,8 @@ Groups = list[Sequence[Any]]
 def _estimate(measure: str, groups: Groups) -> Estimate:
     if measure in ("exact match", "where dense is right", "replies that loop", "first source", "any source"):
         return proportion([hit for group in groups for hit in group])
-    return bootstrap(groups, partial(np.percentile, q=99) if measure == "p99 KL" else np.mean)
+    statistics: dict[str, Any] = {"p99 KL": partial(np.percentile, q=99), WORST_KL: np.max}
+    return bootstrap(groups, statistics.get(measure, np.mean))
 
 
 class Scorecard:
@@ -68,6 +71,8 @@ def render(report: dict[str, Any]) -> str:
     def cell(measure: str, estimate: dict[str, Any] | None) -> str:
         if estimate is None:
             return ""
+        if measure == WORST_KL:
+            return "{value:.4f}".format(**estimate)
         if "KL" in measure:
             return "{value:.4f} ({low:.4f}-{high:.4f})".format(**estimate)
         if measure.endswith(("rows read", "on fast steps", "text in loops")):

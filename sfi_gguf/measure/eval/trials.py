@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from sfi_gguf.kv.prefix import common_length
 from sfi_gguf.measure.eval.estimates import compact, kl_divergence, looping
 from sfi_gguf.measure.eval.policies import DENSE, Policy
 from sfi_gguf.measure.eval.probe import Probe
-from sfi_gguf.measure.eval.scorecard import Scorecard
+from sfi_gguf.measure.eval.scorecard import WORST_KL, Scorecard
 from sfi_gguf.measure.eval.tasks import Case, Document
 from sfi_gguf.measure.eval.turns import Turns
 
@@ -81,15 +81,17 @@ class Trials:
                 if policy != DENSE:
                     shared = [all(right)] if all(dense_right) else []
                     self._card.add(case.task, "where dense is right", policy.name, shared)
-                    self._card.add(
-                        case.task, "mean KL on the answer", policy.name, [*map(kl_divergence, dense, logits)]
-                    )
+                    kl = iter(map(kl_divergence, dense, logits))
+                    of_values = [list(islice(kl, len(value))) for value in self._reply(case)[1] if value]
+                    self._card.add(case.task, "mean KL on the answer", policy.name, list(chain(*of_values)))
+                    self._card.add(case.task, WORST_KL, policy.name, list(map(np.mean, of_values)))
                 self._card.add(case.task, "on fast steps", policy.name, fast)
 
     def trace(self, document: Document, case: Case) -> None:
         """For a look-up that a policy answers rightly: whether a source holds the whole of a fact that it asks for."""
         prompt = self._turns.first(f"{document.text}\n\n{case.question}")
-        reply, scored = self._reply(case)
+        reply, values = self._reply(case)
+        scored = set(chain(*values))
         for policy in self._policies:
             probe = self._probes[policy.cache]
             probe.begin(prompt, policy.config)
@@ -160,7 +162,8 @@ class Trials:
         prompt = self._turns.first(f"{document.text}\n\n{question}")
         turn = (self.tokenize(case.earlier[1]), self._turns.next(case.question)) if case.earlier else None
 
-        reply, scored = self._reply(case)
+        reply, values = self._reply(case)
+        scored = set(chain(*values))
         right, fast, rows = [], [], []
         for i, (logits, is_fast) in enumerate(self._feed(policy, prompt, reply[:-1], case.task, turn), 1):
             if i in scored:
@@ -169,17 +172,17 @@ class Trials:
                 rows.append(compact(logits))
         return right, fast, rows
 
-    def _reply(self, case: Case) -> tuple[list[int], set[int]]:
-        """Its tokens, and the indexes of those that are the answer."""
+    def _reply(self, case: Case) -> tuple[list[int], list[range]]:
+        """Its tokens, and for each value in the answer, the indexes of its own."""
         parts = [(case.lead, case.answer), *case.more]
         reply = self.tokenize("".join(lead + answer for lead, answer in parts))
         text = ""
-        scored: set[int] = set()
+        values = []
         for lead, answer in parts:
             first = common_length(reply, self.tokenize(text + lead))
             text += lead + answer
-            scored.update(range(first, common_length(reply, self.tokenize(text))))
-        return reply, scored
+            values.append(range(first, common_length(reply, self.tokenize(text))))
+        return reply, values
 
     def _feed(
         self,

@@ -134,3 +134,6 @@ _OWNERS = """
     Stefan Tanya Ursula Victor Wendy Yusuf
 """
 OWNERS = tuple(_OWNERS.split())
+
+# Each has two long numbers, all in one wording, as in a ledger.
+PEOPLE = ("Adam", "Bella", "Colin", "Daisy", "Ethan", "Flora", "Gavin", "Hazel", "Isaac", "Joyce", "Keith", "Lydia")
