@@ -1,13 +1,11 @@
-// The weights' product for a step or a draft, on x86. A token's result is the same, bit for bit, whatever others it
-// comes with.
+// The weights' product for a step or a draft, and for an expert that few tokens chose.
 #pragma once
 
-#include "product.h"
+#include "routes.h"
 
 namespace sfi::cpu {
 
-// For up to SFI_MAX_STEPS tokens.
 size_t thin_work_size(const Product & p);
-void   thin_product(const Product & p, const Team & team, void * work);
+void   thin_product(const Product & p, const Routes & routes, const Team & team, void * work);
 
 } // namespace sfi::cpu

@@ -44,12 +44,12 @@ void finish_graph(const llm_graph_context & graph) {
     }
     for (int i = 0; i < ggml_graph_n_nodes(graph.gf); ++i) {
         ggml_tensor * node = ggml_graph_node(graph.gf, i);
-        if (node->op == GGML_OP_MUL_MAT && !ggml_is_empty(node)) {
-            mark_product(node);
+        if (!is_product(node) || ggml_is_empty(node)) {
+            continue;
         }
+        mark_product(node);
         // Of all the products, only ours gives a token the same bits in a draft as alone.
-        const bool is_product = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
-        if (graph.n_tokens <= SFI_MAX_STEPS && is_product && !ggml_is_empty(node) && !cpu_takes_product(node)) {
+        if (!cpu_takes_product(node)) {
             graph.cparams.sfi->note_inexact_drafts();
         }
     }
