@@ -18,6 +18,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
+KERNEL_TESTS = ("test_cuda_kernel.py", "test_cuda_scout.py")
+
 # The sanitizer's tools slow a kernel down a hundredfold.
 SOME_CASES = "d80 or d128-g4 or d96-g3 or q8_0 or two-jobs or slices or refresh or ties"
 
@@ -35,7 +37,7 @@ def python(*arguments: str, gpu: str = "1") -> bool:
 
 
 def kernels() -> bool:
-    return python("-m", "pytest", "-q", "--tb=short", "test_cuda_kernel.py")
+    return python("-m", "pytest", "-q", "--tb=short", *KERNEL_TESTS)
 
 
 def sanitizer() -> bool:
@@ -50,7 +52,7 @@ def sanitizer() -> bool:
         log = logs / f"{tool}.log"
         log.write_text("")
         command = f"compute-sanitizer --tool {tool} --error-exitcode 1 --log-file '{log}'"
-        passed &= python("-m", "pytest", "-qx", "--tb=short", "test_cuda_kernel.py", "-k", SOME_CASES, gpu=command)
+        passed &= python("-m", "pytest", "-qx", "--tb=short", *KERNEL_TESTS, "-k", SOME_CASES, gpu=command)
         print(f"{log}:", *log.read_text().splitlines()[-20:], sep="\n")
     return passed
 

@@ -3,6 +3,7 @@
 #include "call.cuh"
 
 #include <algorithm>
+#include <utility>
 
 namespace sfi::cuda {
 
@@ -50,9 +51,14 @@ cudaError_t attend(const Params & params, void * work, int n_multiprocessors, cu
     const Shape & s = params.shape;
     const Call    call{params, LayerState(s, params.state), Work(s, work), count_splits(s, n_multiprocessors)};
 
-    // The last two return at once unless the step is slow.
-    for (const auto launch_stage : {launch_sweep, launch_scout, launch_merge, launch_score, launch_choose}) {
-        if (const cudaError_t error = launch_stage(call, stream); error != cudaSuccess) {
+    const bool selects = s.max_selected > 0, scouts = s.has_codes != 0;
+
+    // A stage that this step does not need returns at once.
+    const std::pair<bool, decltype(&launch_sweep)> stages[] = {
+        {true, launch_sweep}, {scouts, launch_guess}, {scouts, launch_scout},  {scouts, launch_sweep_found},
+        {true, launch_merge}, {selects, launch_score}, {selects, launch_choose}};
+    for (const auto & [is_used, launch_stage] : stages) {
+        if (const cudaError_t error = is_used ? launch_stage(call, stream) : cudaSuccess; error != cudaSuccess) {
             return error;
         }
     }

@@ -1,5 +1,6 @@
-// The CUDA op: one token and no mask, in four launches and three for the scout. Their shapes and arguments depend only
-// on `Params`, and the kind of step is read on the device, so a captured graph replays for any step.
+// The CUDA op: one token and no mask, in two launches, three more for the scout and two for a selection. Their shapes
+// and arguments depend only on `Params`, and the kind of step is read on the device, so a captured graph replays for
+// any step.
 #pragma once
 
 #include "op/op.h"

@@ -210,7 +210,7 @@ __device__ __forceinline__ void pack(const Call & call, int kv_head, int n, cons
 }
 
 __global__ void __launch_bounds__(kThreads, 1) choose(const Call call) {
-    if (!call.is_slow()) {
+    if (!call.selects()) {
         return;
     }
     const Params &   p       = call.p;

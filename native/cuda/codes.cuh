@@ -1,108 +1,114 @@
-// The keys' codes, which a slow step writes and the scout reads.
+// The keys' codes, which a slow step writes and the scout reads. A warp has a patch, and a lane eight rows in a run.
 #pragma once
 
 #include "tile.cuh"
 
 namespace sfi::cuda {
 
-// One KV head's part of a block of rows. A word has 32 channels of one row, and the rows' words lie side by side, so
-// that a warp loads a line. Only the last may have 16 channels.
-class Patch {
-  public:
-    __device__ Patch(const Call & call, int block, int kv_head) :
-        scout_(call.state.scout),
-        first_(block * scout_.n_channels + size_t(kv_head) * call.p.shape.d_k),
-        n_whole_(call.p.shape.d_k / kWarp) {}
+static_assert(kCodeRows == kWarp * kRun);
 
-    __device__ float & mean(int channel) const { return scout_.means[first_ + channel]; }
-    __device__ float & spread(int channel) const { return scout_.spreads[first_ + channel]; }
+// One word of each of this lane's rows. The rows' words lie side by side.
+__device__ inline uint32_t * words_of(const Patch & patch, int word) {
+    return reinterpret_cast<uint32_t *>(patch.codes) + word * kCodeRows + lane_index() * kRun;
+}
 
-    __device__ uint32_t code(int word, int row) const {
-        return word < n_whole_ ? words<uint32_t>(word)[row] : words<uint16_t>(word)[row];
+__device__ inline float    to_float(uint16_t half) { return __half22float2(bits_as<__half2>(uint32_t(half))).x; }
+__device__ inline uint16_t to_half(float x) { return uint16_t(bits_as<uint32_t>(__floats2half2_rn(x, 0.0f))); }
+
+// This lane's run of an f16 array over a block's rows.
+__device__ __forceinline__ void load_run(const uint16_t * halves, float (&x)[kRun]) {
+    const Run run = reinterpret_cast<const Run *>(halves)[lane_index()];
+#pragma unroll
+    for (int i = 0; i < kRun / 2; ++i) {
+        const float2 pair = __half22float2(bits_as<__half2>(run.pair[i]));
+
+        x[2 * i]     = pair.x;
+        x[2 * i + 1] = pair.y;
     }
+}
 
-    __device__ void set_code(int word, int row, uint32_t bits) const {
-        if (word < n_whole_) {
-            words<uint32_t>(word)[row] = bits;
-        } else {
-            words<uint16_t>(word)[row] = uint16_t(bits);
-        }
+__device__ __forceinline__ void store_run(uint16_t * halves, const float (&x)[kRun]) {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < kRun / 2; ++i) {
+        run.pair[i] = bits_as<uint32_t>(__floats2half2_rn(x[2 * i], x[2 * i + 1]));
     }
+    reinterpret_cast<Run *>(halves)[lane_index()] = run;
+}
 
-  private:
-    template <class T> __device__ T * words(int word) const {
-        return reinterpret_cast<T *>(scout_.codes + (first_ + word * kWarp) * kCodeBytes);
+__device__ inline float channel_of(KvType type, const char * row, int channel) {
+    const auto half_at = [](const char * at) { return to_float(__ldg(reinterpret_cast<const uint16_t *>(at))); };
+    if (type == KvType::f16) {
+        return half_at(row + 2 * channel);
     }
-
-    const ScoutState & scout_;
-    const size_t       first_; // channel
-    const int          n_whole_;
-};
-
-__device__ inline int count_blocks(const Call & call) { return ceil_div(call.p.step->recent_start, kCodeRows); }
-
-__device__ inline float key_at(const Params & p, int row, int kv_head, int channel) {
-    const auto half_at = [](const char * at) {
-        return __half22float2(bits_as<__half2>(uint32_t(__ldg(reinterpret_cast<const uint16_t *>(at))))).x;
-    };
-    const char * key = p.k + row * p.k_stride + kv_head * p.shape.k_bytes();
-    if (p.shape.type_k == KvType::f16) {
-        return half_at(key + 2 * channel);
-    }
-    const char * block = key + channel / kBlock * (2 + kBlock);
+    const char * block = row + channel / kBlock * (2 + kBlock);
     return half_at(block) * float(int8_t(__ldg(block + 2 + channel % kBlock)));
 }
 
-// A warp's work: one word of each of a block's rows, a channel to a lane.
-__device__ __forceinline__ void code_word(const Call & call, int block, int kv_head, int word) {
-    const int  first = block * kCodeRows, n_rows = min(call.p.step->n_rows - first, kCodeRows);
-    const int  channel = word * kWarp + lane_index();
-    const bool is_real = channel < call.p.shape.d_k;
-    const auto key     = [&](int row) { return is_real ? key_at(call.p, first + row, kv_head, channel) : 0.0f; };
+// The patch's mean key, its spread and its mean value. Here a lane has a channel.
+__device__ __forceinline__ void measure(const Params & p, int kv_head, int first, int end, const Patch & patch) {
+    const Shape & s    = p.shape;
+    const float   each = 1.0f / float(end - first);
+    for (int d = lane_index(); d < s.d_k; d += kWarp) {
+        // The sums are of distances from one key, since some channels lie far from zero.
+        const float pivot = channel_of(s.type_k, p.key(end - 1, kv_head), d);
 
-    float mean = 0.0f;
+        float sum = 0.0f, squares = 0.0f;
 #pragma unroll 8
-    for (int row = 0; row < n_rows; ++row) {
-        mean += key(row);
-    }
-    mean /= float(n_rows);
-
-    const Patch patch(call, block, kv_head);
-    float       spread = 0.0f;
-    for (int done = 0; done < kCodeRows; done += kWarp) {
-        uint32_t mine = 0;
-#pragma unroll 8
-        for (int i = 0; i < kWarp; ++i) {
-            const float    rest = done + i < n_rows ? key(done + i) - mean : 0.0f;
-            const uint32_t bits = __ballot_sync(kAllLanes, rest > 0.0f);
-            mine                = lane_index() == i ? bits : mine;
-            spread += fabsf(rest);
+        for (int row = first; row < end; ++row) {
+            const float off = channel_of(s.type_k, p.key(row, kv_head), d) - pivot;
+            sum += off;
+            squares += off * off;
         }
-        patch.set_code(word, done + lane_index(), mine);
+        const float off = sum * each;
+        patch.mean[d]   = to_half(pivot + off);
+        patch.spread[d] = to_half(sqrtf(fmaxf(squares * each - off * off, kLeastSpread * kLeastSpread)));
     }
-    if (is_real) {
-        patch.mean(channel)   = mean;
-        patch.spread(channel) = spread / float(n_rows);
-    }
-}
-
-// The blocks that are new or have changed, shared out over a KV head's `n_warps`.
-__device__ __forceinline__ void update_codes(const Call & call, int kv_head, int warp, int n_warps) {
-    const int n_words = ceil_div(call.p.shape.d_k, kWarp);
-    for (int i = call.p.step->n_coded / kCodeRows * n_words + warp; i < count_blocks(call) * n_words; i += n_warps) {
-        code_word(call, i / n_words, kv_head, i % n_words);
-    }
-}
-
-// Once all the codes are written.
-__device__ __forceinline__ void update_scales(const Call & call, int kv_head, int thread, int n_threads) {
-    for (int channel = thread; channel < call.p.shape.d_k; channel += n_threads) {
+    for (int d = lane_index(); d < s.d_v; d += kWarp) {
         float sum = 0.0f;
 #pragma unroll 8
-        for (int block = 0; block < count_blocks(call); ++block) {
-            sum += Patch(call, block, kv_head).spread(channel);
+        for (int row = first; row < end; ++row) {
+            sum += channel_of(s.type_v, p.value(row, kv_head), d);
         }
-        call.state.scout.scale[kv_head * call.p.shape.d_k + channel] = sum / float(count_blocks(call));
+        patch.value[d] = to_half(sum * each);
+    }
+}
+
+// Writes the codes and the size of this lane's row i.
+__device__ __forceinline__ void code_key(const Shape & s, const char * key, int i, const Patch & patch) {
+    constexpr float kTiny = 1e-30f;
+
+    const auto scaled = [&](int d) {
+        return (channel_of(s.type_k, key, d) - to_float(patch.mean[d])) / to_float(patch.spread[d]);
+    };
+    float squares = 0.0f, along = 0.0f;
+#pragma unroll 4
+    for (int d = 0; d < s.d_k; ++d) {
+        squares += scaled(d) * scaled(d);
+    }
+    const float to_level = 1.0f / (sqrtf(squares / float(s.d_k)) + kTiny);
+    for (int word = 0; word < s.d_k / kWordChannels; ++word) {
+        uint32_t bits = 0;
+#pragma unroll 4
+        for (int d = 0; d < kWordChannels; ++d) {
+            const float x     = scaled(word * kWordChannels + d);
+            const float level = rintf(fminf(fmaxf(x * to_level + kMiddleLevel, 0.0f), 3.0f)); // never NaN
+            along += (level - kMiddleLevel) * x;
+            bits |= uint32_t(level) << (d % 4 * 8 + d / 4 * 2);
+        }
+        words_of(patch, word)[i] = bits;
+    }
+    patch.sizes[lane_index() * kRun + i] = to_half(squares / (along + kTiny));
+}
+
+__device__ __forceinline__ void code_patch(const Params & p, int kv_head, int block, const Patch & patch) {
+    const int first = block * kCodeRows, end = min(first + kCodeRows, p.step->n_rows);
+    measure(p, kv_head, first, end, patch);
+    __syncwarp();
+
+    // The last row also stands for any that the block lacks. They are no candidates.
+    for (int i = 0; i < kRun; ++i) {
+        code_key(p.shape, p.key(min(first + lane_index() * kRun + i, end - 1), kv_head), i, patch);
     }
 }
 

@@ -11,43 +11,59 @@ constexpr int kWarps   = 8;
 constexpr int kThreads = kWarps * kWarp;
 
 struct Shared {
-    Softmax partials[kWarps];
-    float   sums[kWarps][kWarp];
+    Softmax partials[2][kWarps]; // of the rows that were read, and of the tail
+    float   values[2][kWarps][kWarp];
+    float   sums[kWarps][kMoments];
     float   log_sums[kMaxGroup * kMaxProbes];
 };
 
 SFI_HOST_DEVICE inline int count_output_blocks(const Shape & s) { return s.n_head * ceil_div(s.d_v, kWarp); }
 
-// 32 values of a head's output. Each warp takes some of the splits.
-__device__ __forceinline__ void write_output(const Call & call, int head, int dim) {
+// Each warp merges some of a head's parts from `first` up to `end`.
+__device__ __forceinline__ void merge_parts(const Call & call, int head, int dim, int first, int end, int to) {
     const Shape & s     = call.p.shape;
     Shared &      block = shared<Shared>();
 
     Softmax mine = Softmax::empty();
     float   sum  = 0.0f;
 #pragma unroll 4
-    for (int split = warp_index(); split < call.count_parts(); split += kWarps) {
-        const size_t  index = call.part_index(head, split);
+    for (int i = first + warp_index(); i < end; i += kWarps) {
+        const size_t  index = call.part_index(head, i);
         const float   value = dim < s.d_v ? call.work.values[index * s.d_v + dim] : 0.0f;
         const Softmax part = call.work.partials[index], both = mine + part;
 
         sum  = sum * both.rescale(mine) + value * both.rescale(part);
         mine = both;
     }
-    block.sums[warp_index()][lane_index()] = sum;
+    block.values[to][warp_index()][lane_index()] = sum;
     if (lane_index() == 0) {
-        block.partials[warp_index()] = mine;
+        block.partials[to][warp_index()] = mine;
     }
+}
+
+// 32 values of a head's output.
+__device__ __forceinline__ void write_output(const Call & call, int head, int dim) {
+    const Shape &  s      = call.p.shape;
+    const Shared & block  = shared<Shared>();
+    const int      n_tail = call.finds() ? call.n_splits : 0, n_read = call.n_splits + n_tail;
+    merge_parts(call, head, dim, 0, n_read, 0);
+    merge_parts(call, head, dim, n_read, n_read + n_tail, 1);
     __syncthreads();
 
     if (warp_index() == 0 && dim < s.d_v) {
-        Softmax all = Softmax::empty() + (call.p.sink_logits ? call.p.sink_logits[head] : kMasked);
-        for (const Softmax & part : block.partials) {
-            all = all + part;
+        Softmax read = Softmax::empty() + (call.p.sink_logits ? call.p.sink_logits[head] : kMasked);
+        Softmax tail = Softmax::empty();
+        for (int warp = 0; warp < kWarps; ++warp) {
+            read = read + block.partials[0][warp];
+            tail = tail + block.partials[1][warp];
         }
+        const float   shift = n_tail ? tail_shift(read.log_sum(), tail.log_sum(), call.work.totals[head]) : 0.0f;
+        const Softmax all   = read + Softmax{tail.max + shift, tail.mass};
+
         float total = 0.0f;
         for (int warp = 0; warp < kWarps; ++warp) {
-            total += block.sums[warp][lane_index()] * all.rescale(block.partials[warp]);
+            total += block.values[0][warp][lane_index()] * all.rescale(block.partials[0][warp]) +
+                     block.values[1][warp][lane_index()] * __expf(block.partials[1][warp].max + shift - all.max);
         }
         call.p.out[head * s.d_v + dim] = total / all.mass;
     }
@@ -139,7 +155,7 @@ __global__ void __launch_bounds__(kThreads) merge(const Call call) {
         if (index < s.n_head) {
             store_query(call, index);
         }
-    } else if (call.is_slow()) {
+    } else if (call.selects()) {
         gather_evidence(call, i / call.n_splits, i % call.n_splits);
     }
 }
@@ -148,7 +164,8 @@ __global__ void __launch_bounds__(kThreads) merge(const Call call) {
 
 cudaError_t launch_merge(const Call & call, cudaStream_t stream) {
     const Shape & s = call.p.shape;
-    return launch<Shared>(merge, dim3(count_output_blocks(s) + s.n_head_kv * call.n_splits), kThreads, call, stream);
+    const int n_selecting = s.max_selected > 0 ? s.n_head_kv * call.n_splits : 0;
+    return launch<Shared>(merge, dim3(count_output_blocks(s) + n_selecting), kThreads, call, stream);
 }
 
 } // namespace sfi::cuda

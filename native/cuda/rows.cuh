@@ -46,10 +46,12 @@ class RowList {
             row = i < n_cached_ ? i + n_skip_ : kHidden;
         } else if (i >= n_sink_) {
             const int echo = call_.p.step->echo[i - n_sink_];
-            row            = call_.held(kv_head_)[echo / kWarp] >> echo % kWarp & 1 ? kHidden : echo;
+            row = n_packed_ > 0 && call_.held(kv_head_)[echo / kWarp] >> echo % kWarp & 1 ? kHidden : echo;
         }
         return TileRows(row);
     }
+
+    __device__ float2 lift(int, int, float2 logits) const { return logits; }
 
     template <KvType kType> __device__ Columns keys(int tile, int first_dim) const {
         return columns<kType>(tile, first_dim, call_.p.shape.d_k, call_.p.k, call_.p.k_stride, call_.state.k);
@@ -87,6 +89,7 @@ class FoundList {
 
     __device__ FoundList(const Call & call, int kv_head) :
         p_(call.p),
+        ceilings_(call.work.ceilings),
         kv_head_(kv_head),
         rows_(call.found_rows(kv_head, split())),
         n_rows_(call.work.n_found[kv_head * call.n_splits + split()]) {}
@@ -98,7 +101,17 @@ class FoundList {
 
     __device__ TileRows rows(int tile) const {
         const int i = tile * kTileRows + quad_index();
-        return TileRows(i < n_rows_ ? __ldg(rows_ + i) : kHidden);
+        return TileRows(i < n_rows_ ? __ldg(&rows_[i].row) : kHidden);
+    }
+
+    // Gives this lane's two rows their weights, for the KV head's query j.
+    __device__ float2 lift(int tile, int j, float2 logits) const {
+        const int   group = p_.shape.group(), first = tile * kTileRows + 2 * in_quad();
+        const float ceiling = __ldg(ceilings_ + kv_head_ * group + min(j, group - 1));
+        const auto  lifted  = [&](float x, int i) {
+            return i < n_rows_ ? fmaxf(fminf(x + __ldg(&rows_[i].log_weight), ceiling), x) : x;
+        };
+        return {lifted(logits.x, first), lifted(logits.y, first + 1)};
     }
 
     template <KvType kType> __device__ Columns keys(int, int first_dim) const {
@@ -111,8 +124,9 @@ class FoundList {
 
   private:
     const Params &  p_;
+    const float * ceilings_;
     int             kv_head_;
-    const int32_t * rows_;
+    const Found * rows_;
     int             n_rows_;
 };
 

@@ -74,7 +74,7 @@ __device__ __forceinline__ uint32_t rank_of(float z) {
 }
 
 __global__ void __launch_bounds__(kThreads) score(const Call call) {
-    if (!call.is_slow()) {
+    if (!call.selects()) {
         return;
     }
     const sfi_selector selector  = call.p.step->selector;

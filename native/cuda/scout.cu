@@ -1,6 +1,6 @@
-// The scout. A fast step grades every candidate from its code, and lists those above one bar for the whole layer. A GPU
-// has the bandwidth for all the codes, so there is no survey of blocks. A slow step uses the same two launches to write
-// the codes. Both grids are [split][KV head], and a split takes every n-th block, since good rows come in clusters.
+// The scout's second pass, by the rules in op/scout.h. A fast step lists the rows to read and sums up the tail. A slow
+// one tries each bar on its own queries. The grid is [split][KV head]. A split takes every n-th block, since the rows
+// that are found come in clusters, and its warps take turns at those.
 #include "codes.cuh"
 #include "rows.cuh"
 
@@ -8,210 +8,248 @@ namespace sfi::cuda {
 
 namespace {
 
-constexpr int kWarps = kCodeRows / kWarp;
-
-// Weights are rounded to whole numbers of this many bits. A bit of each, across 32 channels, is a plane.
-constexpr int   kPlanes    = 5;
-constexpr float kMaxWeight = (1 << (kPlanes - 1)) - 1;
-
-// A key's logit, less its block's mean's, is about offset + unit * (the weights of the channels whose bits are set).
-struct CodedQuery {
-    uint32_t planes[kMaxHeadSize / kWarp][kPlanes];
-    float    offset;
-    float    unit;
-    float    zero; // the logit of grade 0
-};
+constexpr int kWarps = 8;
 
 struct Shared {
-    CodedQuery queries[kWarps];
-    int        counts[kGrades];
+    float guessed[kMaxGroup]; // the logarithm of each query's whole softmax
+    float exact[kMaxGroup];   // the same, on a slow step
+    int   counts[kWarps];
 };
 
-static_assert(kGrades == kCodeRows, "a thread has a row and a count");
-
-__device__ int kv_head() { return int(blockIdx.x); }
-
-// A warp's work.
-__device__ __forceinline__ void code_query(const Call & call, int head, CodedQuery & query) {
-    const Shape & s      = call.p.shape;
-    const float * q      = call.p.query(0, head);
-    const float * scale  = call.state.scout.scale + kv_head() * s.d_k;
-    const auto    weight = [&](int channel) { return channel < s.d_k ? s.scale * q[channel] * scale[channel] : 0.0f; };
-
-    float largest = 0.0f, squares = 0.0f;
-    for (int channel = lane_index(); channel < s.d_k; channel += kWarp) {
-        largest = fmaxf(largest, fabsf(weight(channel)));
-        squares += weight(channel) * weight(channel);
+class Scout {
+  public:
+    __device__ explicit Scout(const Call & call) :
+        call_(call),
+        s_(call.p.shape),
+        step_(*call.p.step),
+        shared_(shared<Shared>()),
+        kv_head_(int(blockIdx.x)),
+        first_head_(kv_head_ * s_.group()),
+        n_blocks_(step_.count_blocks()) {
+        for (int j = warp_index(); j < s_.group(); j += kWarps) {
+            normalize(j);
+        }
+        __syncthreads();
     }
-    const float unit = fmaxf(lanes_max(largest), 1e-30f) / kMaxWeight;
 
-    float total = 0.0f;
-    for (int word = 0; word * kWarp < s.d_k; ++word) {
-        // fminf passes over a broken model's NaN.
-        const float whole = rintf(fmaxf(fminf(weight(word * kWarp + lane_index()) / unit, kMaxWeight), -kMaxWeight));
-        total += whole;
+    __device__ __forceinline__ void find() const {
+        const float bar  = bar_at(choose_rung(call_.state.scout.ladder, s_, step_.selector));
+        Found *     list = call_.found_rows(kv_head_, split());
+
+        int n_found = 0;
+        for (int first = split(); first < n_blocks_; first += kWarps * call_.n_splits) {
+            const int block = first + warp_index() * call_.n_splits;
+
+            float    claims[kRun] = {};
+            uint32_t bits         = 0;
+            if (block < n_blocks_) {
+                get_claims(block, claims);
+                bits = draw(block, claims, bar);
+                weigh_tail(block, claims, kLeastChance * bar);
+            }
+            int at = take_places(__popc(bits), n_found);
 #pragma unroll
-        for (int plane = 0; plane < kPlanes; ++plane) {
-            const uint32_t bits = __ballot_sync(kAllLanes, uint32_t(int(whole)) >> plane & 1);
-            if (lane_index() == 0) {
-                query.planes[word][plane] = bits;
+            for (int i = 0; i < kRun; ++i) {
+                if (bits >> i & 1) {
+                    list[at++] = {first_row(block) + i, __logf(fmaxf(bar / claims[i], 1.0f))};
+                }
+            }
+        }
+        if (thread_index() == 0) {
+            call_.work.n_found[kv_head_ * call_.n_splits + split()] = n_found;
+        }
+        for (int j = warp_index(); j < s_.group(); j += kWarps) {
+            write_tail(first_head_ + j);
+            if (split() == 0 && lane_index() == 0) {
+                call_.work.totals[first_head_ + j] = shared_.guessed[j];
+                call_.work.ceilings[first_head_ + j] = shared_.guessed[j] + __logf(kMostBars * bar);
             }
         }
     }
-    const float offset = kDoubt * sqrtf(lanes_sum(squares)) - unit * lanes_sum(total);
 
-    Softmax held = Softmax::empty() + (call.p.sink_logits && lane_index() == 0 ? call.p.sink_logits[head] : kMasked);
-    for (int part = lane_index(); part < call.n_splits; part += kWarp) {
-        held = held + call.work.partials[call.part_index(head, part)];
+    // Lane i keeps the sums of rung i.
+    __device__ __forceinline__ void check() const {
+        Rung mine{};
+        for (int block = split() + warp_index() * call_.n_splits; block < n_blocks_; block += kWarps * call_.n_splits) {
+            float claims[kRun] = {}, shares[kRun] = {}, squares[kRun] = {};
+            get_claims(block, claims);
+            get_shares(block, shares, squares);
+            for (int rung = 0; rung < kRungs; ++rung) {
+                float rows = 0.0f, missed = 0.0f, error = 0.0f;
+#pragma unroll
+                for (int i = 0; i < kRun; ++i) {
+                    const RungTerms terms(claims[i], bar_at(rung), shares[i], squares[i]);
+                    rows += terms.rows, missed += terms.missed, error += terms.error;
+                }
+                const Rung all{to_fixed(lanes_sum(rows)), to_fixed(lanes_sum(missed)), to_fixed(lanes_sum(error))};
+                mine = lane_index() == rung ? mine + all : mine;
+            }
+        }
+        if (lane_index() < kRungs) {
+            const auto add = [](int64_t & to, int64_t n) {
+                atomicAdd(reinterpret_cast<unsigned long long *>(&to), static_cast<unsigned long long>(n));
+            };
+            Rung & total = call_.state.scout.ladder[lane_index()];
+            add(total.rows, mine.rows), add(total.missed, mine.missed), add(total.error, mine.error);
+        }
     }
-    const float log_mass = held.over_warp().log_sum();
-    if (lane_index() == 0) {
-        query.offset = offset;
-        query.unit   = 2.0f * unit;
-        query.zero   = log_mass + kLeastShare;
+
+  private:
+    __device__ static int first_row(int block) { return block * kCodeRows + lane_index() * kRun; }
+
+    __device__ const float * exact_logits(int j) const {
+        return call_.work.logits + call_.query_index(kv_head_, j) * call_.work.stride;
     }
-}
 
-// Of this thread's row. Each warp works out the logit of the block's mean for itself, which spares a barrier.
-__device__ __forceinline__ float grade_of(const Call & call, const Patch & patch, int head, const CodedQuery & query) {
-    const Shape & s = call.p.shape;
+    // A warp's work. The rows that a fast step reads anyway count with their exact logits.
+    __device__ __forceinline__ void normalize(int j) const {
+        const int     head = first_head_ + j;
+        const float * sink = call_.p.sink_logits;
+        const Softmax none = Softmax::empty() + (sink && lane_index() == 0 ? sink[head] : kMasked);
 
-    float centre = 0.0f;
-    int   sum    = 0;
+        Softmax swept = none;
+        for (int part = lane_index(); part < call_.n_splits; part += kWarp) {
+            swept = swept + call_.work.partials[call_.part_index(head, part)];
+        }
+        Softmax all = swept;
+        if (call_.is_slow()) {
+            const int n_sink = step_.selector.n_sink, n_between = step_.recent_start - n_sink;
+
+            all = none;
+            for (int i = lane_index(); i < step_.n_rows - n_between; i += kWarp) {
+                all = all + exact_logits(j)[i < n_sink ? i : i + n_between];
+            }
+        }
 #pragma unroll 4
-    for (int word = 0; word < ceil_div(s.d_k, kWarp); ++word) {
-        if (const int channel = word * kWarp + lane_index(); channel < s.d_k) {
-            centre += call.p.query(0, head)[channel] * patch.mean(channel);
+        for (int block = lane_index(); block < n_blocks_; block += kWarp) {
+            all = all + call_.work.guess_of(head, block).softmax;
         }
-        const uint32_t code = patch.code(word, thread_index());
+        const float guessed = all.over_warp().log_sum(), exact = swept.over_warp().log_sum();
+        if (lane_index() == 0) {
+            shared_.guessed[j] = guessed;
+            shared_.exact[j]   = exact;
+        }
+    }
+
+    __device__ __forceinline__ void get_claims(int block, float (&claims)[kRun]) const {
+#pragma unroll 4
+        for (int j = 0; j < s_.group(); ++j) {
+            const float hope = call_.work.guess_of(first_head_ + j, block).hope;
+            const float to_claim = __expf(fminf(hope - shared_.guessed[j], kMostLogClaim));
+
+            float weights[kRun];
+            load_run(call_.work.weights_of(first_head_ + j, block), weights);
 #pragma unroll
-        for (int plane = 0; plane < kPlanes; ++plane) {
-            sum += __popc(code & query.planes[word][plane]) * (plane < kPlanes - 1 ? 1 << plane : -(1 << plane));
-        }
-    }
-    const float guess = s.scale * lanes_sum(centre) + query.offset + query.unit * float(sum);
-    return kGradesPerNat * (capped(guess, s.softcap) - query.zero) + 0.5f;
-}
-
-// Whether the step would not read the row anyway.
-__device__ __forceinline__ bool is_unread(const Call & call, int row) {
-    const Step & step = *call.p.step;
-    if (row < step.selector.n_sink || row >= step.recent_start ||
-        call.held(kv_head())[row / kWarp] >> row % kWarp & 1) {
-        return false;
-    }
-    int low = 0;
-    for (int high = step.n_echo; low < high;) {
-        const int middle = (low + high) / 2;
-        step.echo[middle] < row ? low = middle + 1 : high = middle;
-    }
-    return low == step.n_echo || step.echo[low] != row;
-}
-
-// A row's grade is the best of those that its KV head's queries give it. They take turns, kWarps at a time.
-__global__ void __launch_bounds__(kCodeRows, 4) grade(const Call call) {
-    if (!call.scouts()) {
-        return;
-    }
-    if (call.is_slow()) {
-        return update_codes(call, kv_head(), split() * kWarps + warp_index(), call.n_splits * kWarps);
-    }
-    Shared &  block = shared<Shared>();
-    const int group = call.p.shape.group();
-    uint8_t * mine  = call.work.grades_of(kv_head()) + thread_index();
-
-    block.counts[thread_index()] = 0;
-    for (int done = 0; done < group; done += kWarps) {
-        const int first = kv_head() * group + done, n = min(group - done, kWarps);
-        if (warp_index() < n) {
-            code_query(call, first + warp_index(), block.queries[warp_index()]);
-        }
-        __syncthreads();
-
-        for (int i = split(); i < count_blocks(call); i += call.n_splits) {
-            const Patch patch(call, i, kv_head());
-
-            float best = done ? float(mine[i * kCodeRows]) : 0.0f;
-            for (int j = 0; j < n; ++j) {
-                best = fmaxf(best, grade_of(call, patch, first + j, block.queries[j])); // passes over a NaN
-            }
-            const int grade = is_unread(call, i * kCodeRows + thread_index()) ? int(fminf(best, kGrades - 1.0f)) : 0;
-            mine[i * kCodeRows] = uint8_t(grade);
-            if (grade > 0 && done + n == group) {
-                atomicAdd(&block.counts[grade], 1);
+            for (int i = 0; i < kRun; ++i) {
+                claims[i] = fmaxf(claims[i], weights[i] * to_claim); // passes over a NaN
             }
         }
-        __syncthreads();
     }
-    if (const int count = block.counts[thread_index()]) {
-        atomicAdd(&call.work.counts[thread_index()], count);
+
+    __device__ __forceinline__ void get_shares(int block, float (&shares)[kRun], float (&squares)[kRun]) const {
+        for (int j = 0; j < s_.group(); ++j) {
+#pragma unroll
+            for (int i = 0; i < kRun; ++i) {
+                if (const int row = first_row(block) + i; row >= step_.selector.n_sink && row < step_.recent_start) {
+                    const float share = __expf(fminf(exact_logits(j)[row] - shared_.exact[j], 0.0f));
+                    shares[i] += share;
+                    squares[i] += share * share;
+                }
+            }
+        }
     }
-}
 
-// The grade with about the layer's quota of rows above it. Grade 0 is never above it, and the highest always.
-__device__ __forceinline__ int choose_bar(const Call & call) {
-    constexpr int kMine = kGrades / kWarp;
-
-    const int   top    = kGrades - 1 - lane_index() * kMine; // this lane's grades go down from here
-    const int * counts = call.work.counts;
-    const float quota  = float(call.p.step->selector.n_scout) * float(call.p.shape.n_head_kv);
-
-    int in_mine = 0;
-    for (int i = 0; i < kMine; ++i) {
-        in_mine += counts[top - i];
-    }
-    int n_above = lanes_prefix(in_mine) - in_mine, bar = 0;
-    for (int grade = top; grade > top - kMine; n_above += counts[grade--]) {
-        bar = float(n_above) + 0.5f * float(counts[grade]) > quota ? max(bar, min(grade, kGrades - 2)) : bar;
-    }
-    return int(lanes_max(float(bar)));
-}
-
-// One warp lists a split's rows, in order. A lane has eight of a block's, which are a byte of the bitmap.
-__global__ void __launch_bounds__(kWarp) find(const Call call) {
-    if (!call.scouts()) {
-        return;
-    }
-    if (call.is_slow()) {
-        return update_scales(call, kv_head(), split() * kWarp + lane_index(), call.n_splits * kWarp);
-    }
-    const int bar    = choose_bar(call);
-    int32_t * list   = call.found_rows(kv_head(), split());
-    auto *    bitmap = reinterpret_cast<uint8_t *>(call.state.scout.found + kv_head() * call.state.scout.n_words);
-
-    int n_found = 0;
-    for (int block = split(); block < count_blocks(call); block += call.n_splits) {
-        const int   byte  = block * kWarp + lane_index();
-        const uint2 eight = __ldg(reinterpret_cast<const uint2 *>(call.work.grades_of(kv_head())) + byte);
-
+    // This lane's byte of the bitmap.
+    __device__ __forceinline__ uint32_t draw(int block, const float (&claims)[kRun], float bar) const {
         uint32_t bits = 0;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            bits |= uint32_t(int((i < 4 ? eight.x : eight.y) >> i % 4 * 8 & 0xFF) > bar) << i;
+        for (int i = 0; i < kRun; ++i) {
+            const float lot = lot_of(step_.recent_start, kv_head_, first_row(block) + i);
+            bits |= uint32_t(claims[i] > fmaxf(lot, kLeastChance) * bar) << i;
         }
-        bitmap[byte] = uint8_t(bits);
-
-        const int to_mine = lanes_prefix(__popc(bits));
-        for (int at = n_found + to_mine - __popc(bits); bits; bits &= bits - 1) {
-            list[at++] = 8 * byte + __ffs(int(bits)) - 1;
-        }
-        n_found += __shfl_sync(kAllLanes, to_mine, kWarp - 1);
+        const ScoutState & state = call_.state.scout;
+        reinterpret_cast<uint8_t *>(state.found + kv_head_ * state.n_words)[first_row(block) / kRun] = uint8_t(bits);
+        return bits;
     }
-    if (lane_index() == 0) {
-        call.work.n_found[kv_head() * call.n_splits + split()] = n_found;
+
+    __device__ __forceinline__ void weigh_tail(int block, const float (&claims)[kRun], float least) const {
+        for (int head = first_head_; head < first_head_ + s_.group(); ++head) {
+            float weights[kRun], mass = 0.0f;
+            load_run(call_.work.weights_of(head, block), weights);
+#pragma unroll
+            for (int i = 0; i < kRun; ++i) {
+                mass += claims[i] < least ? weights[i] : 0.0f;
+            }
+            mass = lanes_sum(mass);
+            if (Guess & guess = call_.work.guess_of(head, block); lane_index() == 0 && mass > 0.0f) {
+                guess.tail = guess.softmax.max + __logf(kTailWeight * mass);
+            }
+        }
+    }
+
+    // Where this thread's n rows go in the split's list, which grows by those of all threads.
+    __device__ __forceinline__ int take_places(int n, int & length) const {
+        const int in_warp = lanes_prefix(n);
+        if (lane_index() == kWarp - 1) {
+            shared_.counts[warp_index()] = in_warp;
+        }
+        __syncthreads();
+        int place = length + in_warp - n;
+        for (int warp = 0; warp < kWarps; ++warp) {
+            place += warp < warp_index() ? shared_.counts[warp] : 0;
+            length += shared_.counts[warp];
+        }
+        __syncthreads();
+        return place;
+    }
+
+    // A warp's work. Each of the split's blocks is like one row, with its tail's logit and its mean value.
+    __device__ __forceinline__ void write_tail(int head) const {
+        const size_t index = call_.part_index(head, split() + 2 * call_.n_splits);
+        const auto   logit = [&](int block) { return call_.work.guess_of(head, block).tail; };
+
+        Softmax all = Softmax::empty();
+        for (int block = split() + lane_index() * call_.n_splits; block < n_blocks_; block += kWarp * call_.n_splits) {
+            all = all + logit(block);
+        }
+        all = all.over_warp();
+        if (lane_index() == 0) {
+            call_.work.partials[index] = all;
+        }
+        for (int d = 2 * lane_index(); d < s_.d_v; d += 2 * kWarp) {
+            float2 sum{};
+#pragma unroll 4
+            for (int block = split(); block < n_blocks_; block += call_.n_splits) {
+                const uint16_t * value  = call_.state.scout.patch(s_, kv_head_, block).value + d;
+                const float2     pair   = __half22float2(*reinterpret_cast<const __half2 *>(value));
+                const float      weight = __expf(logit(block) - all.max);
+
+                sum = {sum.x + weight * pair.x, sum.y + weight * pair.y};
+            }
+            *reinterpret_cast<float2 *>(call_.work.values + index * s_.d_v + d) = sum;
+        }
+    }
+
+    const Call &  call_;
+    const Shape & s_;
+    const Step &  step_;
+    Shared &      shared_;
+    const int     kv_head_;
+    const int     first_head_;
+    const int     n_blocks_;
+};
+
+__global__ void __launch_bounds__(kWarps * kWarp, 2) scout(const Call call) {
+    if (call.p.scouts()) {
+        const Scout block(call);
+        call.is_slow() ? block.check() : block.find();
     }
 }
 
 } // namespace
 
 cudaError_t launch_scout(const Call & call, cudaStream_t stream) {
-    if (!call.p.shape.has_codes) {
-        return cudaSuccess;
-    }
-    const dim3  grid(call.p.shape.n_head_kv, call.n_splits);
-    cudaError_t error = launch<Shared>(grade, grid, kCodeRows, call, stream);
-    error             = error != cudaSuccess ? error : launch<char>(find, grid, kWarp, call, stream);
-    return error != cudaSuccess ? error : launch_sweep_found(call, stream);
+    return launch<Shared>(scout, dim3(call.p.shape.n_head_kv, call.n_splits), kWarps * kWarp, call, stream);
 }
 
 } // namespace sfi::cuda

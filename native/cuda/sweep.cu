@@ -41,7 +41,7 @@ template <KvType kTypeK, KvType kTypeV, class List> class Sweep {
         const int slice = warp % n_slices, stream = warp / n_slices;
 
         const bool reports = List::kIsFirst && call_.is_slow() && slice == 0;
-        const bool norms   = reports && first == 0 && call_.p.step->selector.refine;
+        const bool norms   = reports && first == 0 && call_.selects() && call_.p.step->selector.refine;
         load_queries(first, s_.group());
 
         Softmax softmax                 = Softmax::empty();
@@ -58,7 +58,7 @@ template <KvType kTypeK, KvType kTypeV, class List> class Sweep {
                 if (reports) {
                     report(first, s_.group(), rows, x);
                 }
-                return weigh(x, softmax, sums);
+                return weigh(list_.lift(tile, first + quad_index(), x), softmax, sums);
             };
             // V is on its way while K is used, except for the one pair of types that lacks the registers on sm_120.
             if constexpr (kTypeK == KvType::f16 && kTypeV == KvType::q8_0) {
@@ -161,7 +161,7 @@ template <KvType kTypeK, KvType kTypeV, class List> class Sweep {
         return sum;
     }
 
-    // Keeps a slow step's logits for the Selector. Its rows are in order, so a lane's two are neighbours.
+    // Keeps a slow step's logits. Its rows are in order, so a lane's two are neighbours.
     __device__ __forceinline__ void report(int first, int end, const TileRows & rows, float2 x) const {
         const Step & step = *call_.p.step;
         const int    j = first + quad_index(), row = rows.pair[0];
@@ -277,10 +277,6 @@ template <KvType kTypeK, KvType kTypeV, class List> class Sweep {
 // The grid is [split][job].
 template <KvType kTypeK, KvType kTypeV>
 __global__ void __launch_bounds__(kThreads, kSweepBlocksPerSm) sweep(const Call call) {
-    static_assert(kThreads == kGrades);
-    if (blockIdx.x == 0 && split() == 0) {
-        call.work.counts[thread_index()] = 0; // the scout adds to them
-    }
     const Sweep<kTypeK, kTypeV, RowList> block(call);
 
     const Shape & s     = call.p.shape;
@@ -295,7 +291,7 @@ __global__ void __launch_bounds__(kThreads, kSweepBlocksPerSm) sweep(const Call 
 
 template <KvType kTypeK, KvType kTypeV>
 __global__ void __launch_bounds__(kThreads, kSweepBlocksPerSm) sweep_found(const Call call) {
-    if (call.scouts() && !call.is_slow()) {
+    if (call.finds()) {
         Sweep<kTypeK, kTypeV, FoundList>(call).attend(int(blockIdx.x) / call.p.shape.n_head_kv * kTileQueries);
     }
 }

@@ -50,6 +50,15 @@ __device__ __forceinline__ int lanes_prefix(int x) {
     return x;
 }
 
+// sum + the products of four signed bytes.
+__device__ __forceinline__ int dot_bytes(uint32_t a, uint32_t b, int sum) {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 610
+    return __dp4a(int(a), int(b), sum);
+#else
+    return (void)a, (void)b, sum; // as in `mma`
+#endif
+}
+
 // d += a b on the tensor cores, for a 16x8 and b 8x8 in f16. A register holds two neighbours along the inner dimension.
 // Lane t of quad g has a[g][2t..] and a[g+8][2t..], b[2t..][g], and d[g][2t], d[g][2t+1], d[g+8][2t], d[g+8][2t+1].
 __device__ __forceinline__ void mma(float (&d)[4], uint32_t a_top, uint32_t a_bottom, uint32_t b) {

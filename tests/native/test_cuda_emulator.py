@@ -27,7 +27,8 @@ def run_cases(program):
         for case in (Case(d=128, threads=3, types=("q8_0", "q8_0")), Case(d=32, rows=1200, group=4)):
             test_kernel.test_the_selector_equals_its_reference(runner, case, refine=True, look_ahead=5)
             test_kernel.test_a_fast_step_equals_masked_dense_attention_and_reads_only_its_rows(runner, case)
-        test_scout.test_a_fast_step_adds_the_rows_with_the_best_guesses(runner, Case(d=16, group=12, rows=1100))
+        case = Case(d=32, group=12, kv_heads=1, rows=4500, threads=1)  # a split's warps go round more than once
+        test_scout.test_a_fast_step_draws_rows_by_their_claims_and_adds_the_tail(runner, case, 0)
         for _ in range(3):  # in several orders
             test_cuda_kernel.test_ties_go_to_the_newest_rows_across_warps(runner)
     finally:
@@ -58,7 +59,7 @@ def test_the_cases_fail_without_any_one_barrier(sound, monkeypatch, capfd, barri
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "symptom"),
     [
-        ("merge.cu", "split = warp_index(); split <", "split = warp_index(); split <=", "Not equal to tolerance"),
+        ("merge.cu", "first + warp_index(); i <", "first + warp_index(); i <=", "Not equal to tolerance"),
         ("merge.cu", "== 0 && dim < s.d_v", "== 0 && dim <= s.d_v", "heap-buffer-overflow"),
     ],
 )

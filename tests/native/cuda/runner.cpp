@@ -108,7 +108,7 @@ int main() {
         if (s.has_codes) {
             const sfi::ScoutState scout = sfi::LayerState(s, p.state).scout;
             send_from_device(scout.found, s.n_head_kv * scout.n_words * sizeof(uint64_t));
-            send_from_device(scout.need, s.n_head * sizeof(float));
+            send_from_device(scout.ladder, sfi::kRungs * sizeof *scout.ladder);
             send_from_device(scout.n_read, sizeof *scout.n_read);
         }
     }

@@ -14,29 +14,25 @@ namespace {
 
 using namespace sfi;
 
+// The spread of the logits, at which the scout reads as many rows of a random cache as it does of a real one.
+constexpr float kSharpness = 3.0f;
+
 // Qwen3-4B's attention, and the default settings.
 Shape shape_at(int n_rows, KvType type) {
-    const int n_selected = std::min(std::clamp(n_rows / 16, 1536, 4096), n_rows / 8);
-    return {1, 32, 8, 128, 128, type, type, n_rows, n_rows, n_selected, 1.0f / std::sqrt(128.0f), 0.0f, 0};
+    return {1, 32, 8, 128, 128, type, type, n_rows, n_rows, 0, kSharpness / std::sqrt(128.0f), 0.0f, 1};
 }
 
-Step step_of(const Shape & s, int kind, int n_held) {
-    const int n_recent = std::min(256, s.n_kv / 4);
-
-    Step step{kind,
-              s.n_kv,
-              s.n_kv - n_recent - 32,
-              n_held,
-              {4, n_recent, s.max_selected, 0, 4, 16, false, 0},
-              70,
-              {},
-              sfi::kNotStored,
-              0,
-              0.0f,
-              0,
-              0,
-              0,
-              0};
+Step step_of(const Shape & s, int kind, int n_coded) {
+    Step step{};
+    step.kind              = kind;
+    step.n_rows            = s.n_kv;
+    step.selector.n_sink   = 4;
+    step.selector.n_recent = std::min(256, s.n_kv / 4);
+    step.selector.n_scout  = 2048;
+    step.recent_start      = s.n_kv - step.selector.n_recent - 32;
+    step.n_echo            = 70;
+    step.reply_query       = kNotStored;
+    step.n_coded           = n_coded;
     for (int i = 0; i < step.n_echo; ++i) {
         step.echo[i] = 4 + i * ((step.recent_start - 4) / step.n_echo);
     }
@@ -102,9 +98,10 @@ void report(ggml_backend_t backend, const Shape & s, int n_layers, int repeats) 
         fill(layer[kSrcV]);
     }
 
-    // New queries each time, so that a slow step replaces most of its selection: its worst case.
-    const auto preparing = [&](int kind, int n_held) {
-        return [&layers, step = step_of(s, kind, n_held)] {
+    // A slow step after the first codes one block.
+    const int n_coded = std::max(s.n_kv - 2 * kCodeRows, 0);
+    const auto preparing = [&](int kind, int from) {
+        return [&layers, step = step_of(s, kind, from)] {
             for (const Sources & layer : layers) {
                 fill(layer[kSrcQ]);
                 ggml_backend_tensor_set(layer[kSrcStep], &step, 0, sizeof step);
@@ -114,8 +111,8 @@ void report(ggml_backend_t backend, const Shape & s, int n_layers, int repeats) 
     const double flash = time(backend, theirs, n_layers, repeats, preparing(SFI_STEP_DENSE, 0));
     const double dense = time(backend, ours, n_layers, repeats, preparing(SFI_STEP_DENSE, 0));
     time(backend, ours, n_layers, 1, preparing(SFI_STEP_SLOW, 0));
-    const double slow = time(backend, ours, n_layers, repeats, preparing(SFI_STEP_SLOW, s.max_selected));
-    const double fast = time(backend, ours, n_layers, repeats, preparing(SFI_STEP_FAST, s.max_selected));
+    const double slow = time(backend, ours, n_layers, repeats, preparing(SFI_STEP_SLOW, n_coded));
+    const double fast = time(backend, ours, n_layers, repeats, preparing(SFI_STEP_FAST, n_coded));
     std::printf(" %.1f | %.1f | %.1f | %.1f | %.2f | %.1f |\n", flash, dense, slow, fast, flash / dense, flash / fast);
 }
 

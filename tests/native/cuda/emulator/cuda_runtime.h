@@ -82,7 +82,14 @@ void emulated_mma_m16n8k8(float (&d)[4], uint32_t a0, uint32_t a1, uint32_t b, S
 uint32_t __byte_perm(uint32_t x, uint32_t y, uint32_t selector);
 
 // Threads change over only where they meet, so this is atomic.
-inline int atomicAdd(int * to, int n) { return (*to += n) - n; }
+template <class T> T atomicAdd(T * to, T n) { return (*to += n) - n; }
+
+inline int __dp4a(int a, int b, int sum) {
+    for (int shift = 0; shift < 32; shift += 8) {
+        sum += int8_t(a >> shift) * int8_t(b >> shift);
+    }
+    return sum;
+}
 
 template <class T> T __ldg(const T * from) { return *from; }
 
