@@ -25,7 +25,7 @@ int count_together(const Params & p, int first) {
 size_t work_size(const Shape & shape, int n_threads) {
     size_t size = decode_work_size(shape.with_tokens(1), n_threads);
     if (shape.n_tokens > 1) {
-        const Shape steps = shape.with_tokens(shape.max_selected ? std::min<int>(shape.n_tokens, SFI_MAX_STEPS) : 1);
+        const Shape steps = shape.with_tokens(shape.is_sparse() ? std::min<int>(shape.n_tokens, SFI_MAX_STEPS) : 1);
         size              = std::max({size, decode_work_size(steps, n_threads), batch_work_size(shape, n_threads)});
     }
     return Arena::kAlign + size;

@@ -212,7 +212,7 @@ bool is_sparse(const Step & step, Range positions) {
 size_t batch_work_size(const Shape & s, int n_threads) {
     size_t size = size_of<DenseBatch>(s, n_threads);
     // A smaller chunk may have more parts.
-    for (int n = 1; s.max_selected > 0 && n <= std::min(s.n_tokens, kChunk); ++n) {
+    for (int n = 1; s.is_sparse() && n <= std::min(s.n_tokens, kChunk); ++n) {
         size = std::max({size, size_of<DenseBatch>(with_tokens(s, n), n_threads),
                          size_of<SparseBatch>(with_tokens(s, n), n_threads)});
     }
@@ -223,7 +223,7 @@ void batch(const Params & p, const Team & team, void * memory) {
     const int  n_tokens = p.shape.n_tokens;
     const int  first    = p.step ? p.step->n_rows - n_tokens : 0;
     const bool in_chunks =
-        p.shape.max_selected > 0 && p.step->sparse_begin < first + n_tokens && first < p.step->sparse_end;
+        p.shape.is_sparse() && p.step->sparse_begin < first + n_tokens && first < p.step->sparse_end;
     const int n_chunks = in_chunks ? ceil_div(n_tokens, kChunk) : 1;
 
     for (int i = 0; i < n_chunks; ++i) {

@@ -1,15 +1,17 @@
-// What a slow step leaves for the scout: the keys' codes, and how much each head needs it.
+// Coding the keys, which a slow step does for the scout.
 #pragma once
 
-#include "select.h"
-#include "softmax.h"
+#include "attend.h"
+#include "simd.h"
 
 namespace sfi::cpu {
 
-// Codes the blocks from step->n_coded on that have a candidate. The team must sync before `prepare_scout`.
-void update_codes(const Params & p, const Team & team);
+// Where the four bytes with a row's channels from 16 * word on are, in Patch::codes. A vector has a row in each lane.
+inline size_t word_offset(int row, int word, int d_k) {
+    return 4 * (size_t(row / simd::kLanes * (d_k / kWordChannels) + word) * simd::kLanes + row % simd::kLanes);
+}
 
-// Follows select(), and a sync.
-void prepare_scout(const Params & p, const Team & team, const SelectWork & selection, const Partials & partials);
+// Codes the blocks from step->n_coded on that have a candidate.
+void update_codes(const Params & p, const Team & team);
 
 } // namespace sfi::cpu

@@ -26,7 +26,9 @@ class Peaks {
         stride_(round_up<size_t>(s.n_head, Arena::kAlign / sizeof(Best))),
         best_(arena.take<Best>(n_parts * stride_)) {}
 
-    void clear(int part) const { std::fill_n(best_ + part * stride_, stride_, Best{Tile::kNoRow, kMasked}); }
+    void clear(int part, Range heads) const {
+        std::fill_n(best_ + part * stride_ + heads.begin, heads.size(), Best{Tile::kNoRow, kMasked});
+    }
 
     void add(int part, int head, const float * logits, const WatchedRows & rows) const;
 

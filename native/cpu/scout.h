@@ -1,139 +1,88 @@
-// The scout: a fast step's own queries guess the candidates' shares of attention from their codes, and the rows with
-// the best guesses in the layer are read, whichever heads they belong to.
+// The scout's second pass. A guess becomes a claim on its query's attention, and a row's claim is its largest from the
+// queries of its KV head. Rows are read by their claims, and the weakest are the tail: see op/scout.h.
 #pragma once
 
-#include "op/scout.h"
+#include "guess.h"
 #include "softmax.h"
 
 namespace sfi::cpu {
 
-inline bool scouts(const Params & p) {
-    return p.shape.has_codes && p.kind() != SFI_STEP_DENSE && p.step->selector.n_scout > 0;
+// Into how many parts a KV head's blocks are cut, in either pass.
+inline int count_scout_parts(const Shape & s, int n_threads) {
+    return s.has_codes ? ceil_div(kJobsPerThread * n_threads, s.n_head_kv) : 0;
 }
 
-struct Weight {
-    uint32_t value;  // a byte, as simd::splat_byte takes it
-    uint32_t offset; // of its channel, in a head's codes
+// One thread's.
+struct ScoutScratch {
+    size_t    stride;
+    float *   log_masses;  // [group] of a query's whole softmax, as guessed
+    float *   to_shares;   // [group][stride] from a block's weights
+    float *   to_claims;   // the same
+    int32_t * rows;        // that were found
+    float *   log_weights; // of those rows, and zeros to fill a vector
+
+    ScoutScratch(const Shape & s, Arena & arena) :
+        stride(Guesses::stride_for(s)),
+        log_masses(arena.take<float>(s.group())),
+        to_shares(arena.take<float>(s.group() * stride)),
+        to_claims(arena.take<float>(s.group() * stride)),
+        rows(arena.take<int32_t>(stride * kCodeRows)),
+        log_weights(arena.take<float>(stride * kCodeRows + 16)) {}
 };
 
-// A query against codes: a key's logit, less its block's mean's, is about offset + unit * (start + the weights of the
-// channels whose bits are set). The weights are so small that the bracket fits a signed byte.
-struct CodedQuery {
-    float    offset;
-    float    unit;
-    float    reach; // how far a block's best logit may lie above its mean's
-    uint32_t start;
-    int      n_weights;
-};
+// Of a slow step's softmax over sink and recent, from a head's logits.
+float log_mass_beside_candidates(const Params & p, int head, const float * logits);
 
-// Counts of grades, from all threads. A grade is a guessed share of attention, on a logarithmic scale in a byte.
-class Tally {
-  public:
-    static constexpr int kLowest = -kGrades / 2, kHighest = kGrades / 2 - 1;
+// Applies tail_shift to those of a head's parts that are its tail. They follow the ones that were read.
+void shift_tail(const Params & p, const Guesses & guesses, const Partials & partials, Range parts, int head);
 
-    Tally(int n_threads, Arena & arena) : counts_(arena.take<int32_t>(size_t(n_threads) * kGrades)) {}
-
-    // A thread's counts, by grade.
-    int32_t * start(const Team & team) const;
-
-    // The grade with about `n` counts above it. The lowest grade is never above it, and the highest always.
-    int bar(const Team & team, float n) const;
-
-  private:
-    int32_t * counts_;
-};
-
-struct ScoutWork {
-    size_t       n_blocks;
-    size_t       list_size;
-    CodedQuery * queries;    // [n_head]
-    Weight *     weights;    // [n_head][d_k]
-    float *      log_masses; // [n_head] of the rows that the step reads anyway
-    float *      centres;    // [n_blocks][n_head] the logit of each block's mean
-    int8_t *     hopes;      // [n_blocks][n_head] the grade that a block's best row may have
-    int8_t *     grades;     // [n_blocks][n_head_kv][kCodeRows] where a query has looked
-    int32_t *    lists;      // [n_threads][list_size] of the rows found
-    int32_t *    n_found;    // [n_threads]
-    Tally        blocks;
-    Tally        rows;
-
-    ScoutWork(const Shape & s, int n_threads, Arena & arena) :
-        n_blocks(s.has_codes ? ceil_div(s.n_kv, kCodeRows) : 0),
-        list_size(ceil_div<size_t>(n_blocks, n_threads) * kCodeRows),
-        queries(arena.take<CodedQuery>(s.n_head)),
-        weights(arena.take<Weight>(size_t(s.n_head) * s.d_k)),
-        log_masses(arena.take<float>(s.n_head)),
-        centres(arena.take<float>(n_blocks * s.n_head)),
-        hopes(arena.take<int8_t>(n_blocks * s.n_head)),
-        grades(arena.take<int8_t>(n_blocks * s.n_head_kv * kCodeRows)),
-        lists(arena.take<int32_t>((n_blocks + n_threads) * kCodeRows)),
-        n_found(arena.take<int32_t>(n_threads)),
-        blocks(n_threads, arena),
-        rows(n_threads, arena) {}
-};
-
-// One thread's part. The threads take turns at the blocks, since the rows that are found come in clusters.
+// A job: every n_parts-th block of one KV head, since the rows that are found come in clusters. The team must have synced
+// since the guesses were made.
 class Scout {
   public:
-    Scout(const Params & p, const Team & team, const ScoutWork & work);
-
-    // The phases, with a sync after each. `held` is the softmax over the rows that the step reads anyway, which is
-    // complete and synced, and which only the first phase needs.
-    void code_queries(const Partials & held) const;
-    void survey_blocks() const;
-    void grade_rows();
-
-    // Calls found(kv_head, rows, n) with this thread's rows.
-    template <class F> void find(F found) {
-        const int bar     = choose_bar();
-        int32_t * rows    = work_.lists + team_.ith * work_.list_size;
-        int       n_found = 0;
-        for (int kv_head = 0; kv_head < s_.n_head_kv; ++kv_head) {
-            const int n = list_rows(kv_head, bar, rows);
-            found(kv_head, rows, n);
-            n_found += n;
+    // log_held(head) is that of the softmax over the rows that a fast step reads anyway.
+    template <class F>
+    Scout(const Params & p, const Guesses & guesses, const ScoutScratch & scratch, int kv_head, int part, int n_parts,
+          F log_held) :
+        p_(p),
+        s_(p.shape),
+        state_(LayerState(p.shape, p.state).scout),
+        guesses_(guesses),
+        scratch_(scratch),
+        kv_head_(kv_head),
+        first_head_(kv_head * s_.group()),
+        part_(part),
+        n_parts_(n_parts),
+        n_blocks_(p.step->count_blocks()) {
+        for (int j = 0; j < s_.group(); ++j) {
+            normalize(j, log_held(first_head_ + j));
         }
-        work_.n_found[team_.ith] = n_found;
     }
 
-    void count() const;
+    // Lists the rows to read in the scratch and returns their number. The tail goes to that part of `partials`.
+    int find(float bar, const Partials & partials, int tail) const;
+
+    // For a slow step: adds what each bar would have read and missed. `logits` are the KV head's exact ones,
+    // [group][stride], and `all` is its softmax.
+    void check(const float * logits, size_t stride, const Partials & all, Rung * ladder) const;
 
   private:
-    // One KV head's part of a block.
-    struct Patch {
-        int block;
-        int kv_head;
-    };
+    void normalize(int j, float log_held) const;
+    bool has_claims_above(float bar, int block) const;
+    void get_claims(int block, float * claims) const;
+    int  draw(int block, const float * claims, float bar, int n) const;
+    void add_to_tail(int block, const float * claims, float least, const Partials & partials, int tail) const;
 
-    const uint8_t * codes(Patch patch) const {
-        return state_.scout.codes + channel(patch.block, patch.kv_head) * kCodeBytes;
-    }
-
-    size_t channel(int block, int kv_head) const { return (size_t(block) * s_.n_head_kv + kv_head) * s_.d_k; }
-
-    int8_t * grades(int block, int kv_head) const {
-        return work_.grades + (size_t(block) * s_.n_head_kv + kv_head) * kCodeRows;
-    }
-
-    bool looks(int block, int head) const { return work_.hopes[block * s_.n_head + head] > least_hope_; }
-    bool any_looks(int block, int kv_head) const;
-
-    Patch next_patch(Patch patch) const;
-
-    void grade(Patch patch, int head, bool is_first, Patch next) const;
-    void leave_out_shared_rows(Patch patch, const int32_t * echo) const;
-    int  choose_bar() const;
-    int  list_rows(int kv_head, int bar, int32_t * rows) const;
-
-    const Params &    p_;
-    const Shape &     s_;
-    const Team &      team_;
-    const ScoutWork & work_;
-    const LayerState  state_;
-    const int         n_blocks_;
-    const int         group_;
-    const float       share_; // this layer's need, over the mean layer's
-    int               least_hope_ = Tally::kLowest;
+    const Params &       p_;
+    const Shape &        s_;
+    const ScoutState     state_;
+    const Guesses &      guesses_;
+    const ScoutScratch & scratch_;
+    const int            kv_head_;
+    const int            first_head_;
+    const int            part_;
+    const int            n_parts_;
+    const int            n_blocks_;
 };
 
 } // namespace sfi::cpu

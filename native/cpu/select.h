@@ -13,7 +13,7 @@ class SelectWork {
 
     SelectWork(const Shape & s, int n_probes, Arena & arena) :
         n_queries_(s.group() * n_probes),
-        stride_(s.max_selected ? round_up(s.n_kv, 64) + 2 * kMargin : 0),
+        stride_(s.is_sparse() ? round_up(s.n_kv, 64) + 2 * kMargin : 0),
         n_words_(s.max_selected ? ceil_div(s.n_kv, 64) : 0),
         chosen_(arena.take<uint64_t>(s.n_head_kv * n_words_)),
         weights_(arena.take<float>(size_t(s.n_head_kv) * n_queries_)),

@@ -34,6 +34,8 @@ SFI_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 SFI_INLINE Vec sqrt(Vec x) { return _mm256_sqrt_ps(x); }
 SFI_INLINE Vec round(Vec x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 
+SFI_INLINE Vec from_bits(Vec whole) { return _mm256_castsi256_ps(_mm256_cvtps_epi32(whole)); }
+
 SFI_INLINE Vec pow2(Vec n) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtps_epi32(add(n, splat(127.0f))), 23));
 }
@@ -68,13 +70,15 @@ SFI_INLINE Sums mac(Sums sums, Cells a, Cells b) {
 using Quads = __m256i;
 
 SFI_INLINE Quads load_quads(const int8_t * p) { return load_32_bytes(p); }
-SFI_INLINE Quads splat_quad(const uint8_t * p) { return _mm256_set1_epi32(load_4_bytes(p)); }
+SFI_INLINE Quads splat_quad(const void * p) { return _mm256_set1_epi32(load_4_bytes(p)); }
 
 #if defined(__AVXVNNI__)
+#define SFI_HAS_VNNI
 constexpr int kMaxQuad = 255;
 using QuadSums         = Sums;
 
 SFI_INLINE Vec      quads_to_float(QuadSums x) { return to_float(x); }
+SFI_INLINE QuadSums negate(QuadSums x) { return QuadSums(_mm256_sub_epi32(Quads(no_sums()), Quads(x))); }
 SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
     return QuadSums(_mm256_dpbusd_avx_epi32(Quads(sums), a, b));
 }
@@ -82,36 +86,19 @@ SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
 constexpr int kMaxQuad = 16;
 using QuadSums         = SFI_VECTOR_OF(int16_t, __m256i);
 
+SFI_INLINE QuadSums negate(QuadSums x) { return QuadSums(_mm256_sub_epi16(Quads(no_sums()), Quads(x))); }
 SFI_INLINE Vec quads_to_float(QuadSums x) { return to_float(Sums(_mm256_madd_epi16(Quads(x), _mm256_set1_epi16(1)))); }
 SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
     return QuadSums(_mm256_add_epi16(Quads(sums), _mm256_maddubs_epi16(a, b)));
 }
 #endif
 
-constexpr int kByteLanes = 32;
-
-using Bytes = SFI_VECTOR_OF(char, __m256i);
-using Flags = __m256i; // positive or zero
-
-constexpr int flag_in(int byte, int bit) { return (byte / kByteLanes * 8 + bit) * kByteLanes + byte % kByteLanes; }
-
-SFI_INLINE void  store_bytes(void * p, Bytes x) { _mm256_storeu_si256(static_cast<__m256i *>(p), Cells(x)); }
-SFI_INLINE Bytes splat_byte(const uint32_t * p) { return Bytes(_mm256_set1_epi32(load_4_bytes(p))); }
-SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) {
-    return Bytes(_mm256_add_epi8(Cells(sums), _mm256_sign_epi8(Cells(x), where)));
+SFI_INLINE Quads load_two_bits(const uint8_t * p, int i) {
+    return _mm256_and_si256(_mm256_srli_epi16(load_32_bytes(p), 2 * i), _mm256_set1_epi8(3));
 }
 
-SFI_INLINE Flags load_flags(const uint8_t * p, int i) {
-    const __m256i x = load_32_bytes(p + i / 8 * kByteLanes);
-    return i % 8 < 7 ? _mm256_and_si256(x, _mm256_set1_epi8(char(1 << i % 8)))
-                     : _mm256_and_si256(_mm256_srli_epi16(x, 7), _mm256_set1_epi8(1));
-}
-
-SFI_INLINE uint64_t bytes_above(const int8_t * p, int8_t bar) {
-    const auto half = [&](int i) {
-        return uint64_t(uint32_t(_mm256_movemask_epi8(_mm256_cmpgt_epi8(load_32_bytes(p + i), _mm256_set1_epi8(bar)))));
-    };
-    return half(0) | half(32) << 32;
+SFI_INLINE void store_f16(void * p, Vec x) {
+    _mm_storeu_si128(static_cast<__m128i *>(p), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
 // Rounds values that are in range.

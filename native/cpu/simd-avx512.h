@@ -37,6 +37,8 @@ SFI_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 SFI_INLINE Vec sqrt(Vec x) { return _mm512_sqrt_ps(x); }
 SFI_INLINE Vec round(Vec x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 
+SFI_INLINE Vec from_bits(Vec whole) { return _mm512_castsi512_ps(_mm512_cvtps_epi32(whole)); }
+
 SFI_INLINE Vec pow2(Vec n) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtps_epi32(add(n, splat(127.0f))), 23));
 }
@@ -87,13 +89,15 @@ SFI_INLINE Sums mac(Sums sums, Cells a, Cells b) {
 using Quads = __m512i;
 
 SFI_INLINE Quads load_quads(const int8_t * p) { return _mm512_loadu_si512(p); }
-SFI_INLINE Quads splat_quad(const uint8_t * p) { return _mm512_set1_epi32(load_4_bytes(p)); }
+SFI_INLINE Quads splat_quad(const void * p) { return _mm512_set1_epi32(load_4_bytes(p)); }
 
 #if defined(__AVX512VNNI__)
+#define SFI_HAS_VNNI
 constexpr int kMaxQuad = 255;
 using QuadSums         = Sums;
 
 SFI_INLINE Vec      quads_to_float(QuadSums x) { return to_float(x); }
+SFI_INLINE QuadSums negate(QuadSums x) { return QuadSums(_mm512_sub_epi32(Quads(no_sums()), Quads(x))); }
 SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
     return QuadSums(_mm512_dpbusd_epi32(Quads(sums), a, b));
 }
@@ -101,33 +105,19 @@ SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
 constexpr int kMaxQuad = 16;
 using QuadSums         = SFI_VECTOR_OF(int16_t, __m512i);
 
+SFI_INLINE QuadSums negate(QuadSums x) { return QuadSums(_mm512_sub_epi16(Quads(no_sums()), Quads(x))); }
 SFI_INLINE Vec quads_to_float(QuadSums x) { return to_float(Sums(_mm512_madd_epi16(Quads(x), _mm512_set1_epi16(1)))); }
 SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
     return QuadSums(_mm512_add_epi16(Quads(sums), _mm512_maddubs_epi16(a, b)));
 }
 #endif
 
-constexpr int kByteLanes = 64;
-
-using Bytes = SFI_VECTOR_OF(char, __m512i);
-using Flags = __mmask64;
-
-constexpr int flag_in(int byte, int bit) { return 8 * byte + bit; }
-
-SFI_INLINE void  store_bytes(void * p, Bytes x) { _mm512_storeu_si512(p, Cells(x)); }
-SFI_INLINE Bytes splat_byte(const uint32_t * p) { return Bytes(_mm512_set1_epi32(load_4_bytes(p))); }
-SFI_INLINE Flags load_flags(const uint8_t * p, int i) {
-    Flags flags;
-    std::memcpy(&flags, p + 8 * i, sizeof flags);
-    return flags;
+SFI_INLINE Quads load_two_bits(const uint8_t * p, int i) {
+    return _mm512_and_si512(_mm512_srli_epi16(_mm512_loadu_si512(p), 2 * i), _mm512_set1_epi8(3));
 }
 
-SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) {
-    return Bytes(_mm512_mask_add_epi8(Cells(sums), where, Cells(sums), Cells(x)));
-}
-
-SFI_INLINE uint64_t bytes_above(const int8_t * p, int8_t bar) {
-    return _mm512_cmpgt_epi8_mask(_mm512_loadu_si512(p), _mm512_set1_epi8(bar));
+SFI_INLINE void store_f16(void * p, Vec x) {
+    _mm256_storeu_si256(static_cast<__m256i *>(p), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
 // Rounds values that are in range.

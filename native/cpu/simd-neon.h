@@ -52,6 +52,7 @@ SFI_INLINE Vec max(Vec a, Vec b) { return vmaxnmq_f32(a, b); }
 SFI_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 SFI_INLINE Vec sqrt(Vec x) { return vsqrtq_f32(x); }
 SFI_INLINE Vec round(Vec x) { return vrndnq_f32(x); }
+SFI_INLINE Vec from_bits(Vec whole) { return vreinterpretq_f32_s32(vcvtq_s32_f32(whole)); }
 SFI_INLINE Vec pow2(Vec n) { return vreinterpretq_f32_s32(vshlq_n_s32(vcvtq_s32_f32(add(n, splat(127.0f))), 23)); }
 SFI_INLINE Vec exponent(Vec x) { return sub(vcvtq_f32_u32(vshrq_n_u32(vreinterpretq_u32_f32(x), 23)), splat(127.0f)); }
 
@@ -76,7 +77,7 @@ using QuadSums = int32x4_t;
 
 SFI_INLINE Vec   quads_to_float(QuadSums x) { return vcvtq_f32_s32(x); }
 SFI_INLINE Quads load_quads(const int8_t * p) { return vld1q_s8(p); }
-SFI_INLINE Quads splat_quad(const uint8_t * p) {
+SFI_INLINE Quads splat_quad(const void * p) {
     int32_t four;
     std::memcpy(&four, p, sizeof four);
     return vreinterpretq_s8_s32(vdupq_n_s32(four));
@@ -90,26 +91,17 @@ SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
 #endif
 }
 
-constexpr int kByteLanes = 16;
-
-using Bytes = uint8x16_t;
-using Flags = uint8x16_t; // -1 or 0
-
-constexpr int flag_in(int byte, int bit) { return (byte / kByteLanes * 8 + bit) * kByteLanes + byte % kByteLanes; }
-
-SFI_INLINE void  store_bytes(void * p, Bytes x) { vst1q_u8(static_cast<uint8_t *>(p), x); }
-SFI_INLINE Bytes splat_byte(const uint32_t * p) { return vreinterpretq_u8_u32(vld1q_dup_u32(p)); }
-SFI_INLINE Flags load_flags(const uint8_t * p, int i) {
-    return vtstq_u8(vld1q_u8(p + i / 8 * kByteLanes), vdupq_n_u8(uint8_t(1 << i % 8)));
+SFI_INLINE Quads load_two_bits(const uint8_t * p, int i) {
+    const uint8x16_t x = vld1q_u8(p);
+    return vreinterpretq_s8_u8(i == 3 ? vshrq_n_u8(x, 6)
+                                      : vandq_u8(i == 2   ? vshrq_n_u8(x, 4)
+                                                 : i == 1 ? vshrq_n_u8(x, 2)
+                                                          : x,
+                                                 vdupq_n_u8(3)));
 }
-SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) { return vmlsq_u8(sums, where, x); }
 
-SFI_INLINE uint64_t bytes_above(const int8_t * p, int8_t bar) {
-    const uint8x16_t worth = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201u));
-    const auto       bits  = [&](int i) { return vandq_u8(vcgtq_s8(vld1q_s8(p + i), vdupq_n_s8(bar)), worth); };
-
-    const uint8x16_t fours = vpaddq_u8(vpaddq_u8(bits(0), bits(16)), vpaddq_u8(bits(32), bits(48)));
-    return vgetq_lane_u64(vreinterpretq_u64_u8(vpaddq_u8(fours, fours)), 0);
+SFI_INLINE void store_f16(void * p, Vec x) {
+    vst1_u16(static_cast<uint16_t *>(p), vreinterpret_u16_f16(vcvt_f16_f32(x)));
 }
 
 // Rounds values that are in range.

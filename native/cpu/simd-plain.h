@@ -66,6 +66,10 @@ SFI_INLINE Vec sqrt(Vec x) { return lanes([&](int i) { return std::sqrt(x.at[i])
 SFI_INLINE Vec round(Vec x) { return lanes([&](int i) { return std::rint(x.at[i]); }); }
 // clang-format on
 
+SFI_INLINE Vec from_bits(Vec whole) {
+    return lanes([&](int i) { return same_bits<float>(int32_t(whole.at[i])); });
+}
+
 SFI_INLINE Vec pow2(Vec n) {
     return lanes([&](int i) { return same_bits<float>(uint32_t(int(n.at[i]) + 127) << 23); });
 }
@@ -113,7 +117,7 @@ SFI_INLINE Quads load_quads(const int8_t * p) {
     return x;
 }
 
-SFI_INLINE Quads splat_quad(const uint8_t * p) {
+template <class Byte> SFI_INLINE Quads splat_quad(const Byte * p) {
     Quads x;
     for (int i = 0; i < 4 * kLanes; ++i) {
         x.at[i] = p[i % 4];
@@ -128,37 +132,19 @@ SFI_INLINE QuadSums mac_quads(QuadSums sums, Quads a, Quads b) {
     return sums;
 }
 
-constexpr int kByteLanes = 8;
-
-using Bytes = uint64_t;
-using Flags = uint64_t; // 0xFF or 0
-
-constexpr uint64_t kOnes = 0x0101010101010101;
-
-constexpr int flag_in(int byte, int bit) { return (byte / kByteLanes * 8 + bit) * kByteLanes + byte % kByteLanes; }
-
-SFI_INLINE void  store_bytes(void * p, Bytes x) { std::memcpy(p, &x, sizeof x); }
-SFI_INLINE Bytes splat_byte(const uint32_t * p) { return uint64_t(*p) << 32 | *p; }
-
-SFI_INLINE Flags load_flags(const uint8_t * p, int i) {
-    uint64_t x;
-    std::memcpy(&x, p + i / 8 * kByteLanes, sizeof x);
-    return (x >> i % 8 & kOnes) * 0xFF;
+SFI_INLINE Quads load_two_bits(const uint8_t * p, int i) {
+    Quads x;
+    std::transform(p, p + 4 * kLanes, x.at, [&](uint8_t byte) { return int16_t(byte >> 2 * i & 3); });
+    return x;
 }
 
-// The top bits are added apart, so that no carry leaves its byte.
-SFI_INLINE Bytes add_where(Bytes sums, Flags where, Bytes x) {
-    constexpr uint64_t kLow = 0x7F * kOnes;
-    x &= where;
-    return ((sums & kLow) + (x & kLow)) ^ ((sums ^ x) & ~kLow);
-}
-
-SFI_INLINE uint64_t bytes_above(const int8_t * p, int8_t bar) {
-    uint64_t bits = 0;
-    for (int i = 0; i < 64; ++i) {
-        bits |= uint64_t(p[i] > bar) << i;
+// from_f16 backwards, to the nearest.
+SFI_INLINE void store_f16(void * p, Vec x) {
+    for (int i = 0; i < kLanes; ++i) {
+        const uint32_t bits = same_bits<uint32_t>(x.at[i] * 0x1p-112f), magnitude = bits & 0x7FFFFFFFu;
+        const auto     half = uint16_t((bits >> 16 & 0x8000u) | std::min((magnitude + 0x1000u) >> 13, 0x7C00u));
+        std::memcpy(static_cast<char *>(p) + 2 * i, &half, sizeof half);
     }
-    return bits;
 }
 
 // Rounds values that are in range.

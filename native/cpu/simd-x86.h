@@ -23,6 +23,12 @@ SFI_INLINE void prefetch(const void * p) { _mm_prefetch(static_cast<const char *
 SFI_INLINE __m128i load_16_bytes(const void * p) { return _mm_loadu_si128(static_cast<const __m128i *>(p)); }
 SFI_INLINE __m256i load_32_bytes(const void * p) { return _mm256_loadu_si256(static_cast<const __m256i *>(p)); }
 
+SFI_INLINE int64_t load_8_bytes(const void * p) {
+    int64_t x;
+    std::memcpy(&x, p, sizeof x);
+    return x;
+}
+
 SFI_INLINE int32_t load_4_bytes(const void * p) {
     int32_t x;
     std::memcpy(&x, p, sizeof x);

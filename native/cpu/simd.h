@@ -7,10 +7,7 @@
 //   Quads   kLanes cells of four bytes. `mac_quads` adds the products of unsigned ones and signed ones to QuadSums.
 //           Without VNNI, x86 keeps an int16 for each pair of bytes. kMaxQuad is the largest unsigned byte that is
 //           safe there, or on any other set, over 32 products.
-//   Bytes   kByteLanes bytes, whose sums wrap round. `splat_byte` takes a word that holds the byte four times.
-//           `bytes_above(p, bar)` has a bit for each of 64 signed bytes.
-//   Flags   a truth value for each of them. `load_flags(p, i)` takes the i-th set of them from packed bits, and
-//           `flag_in(byte, bit)` says which lane, counted through all sets, a bit stands for.
+//           `load_two_bits(p, i)` gives bits 2i and 2i + 1 of each byte.
 #pragma once
 
 #include <cstdint>
@@ -27,8 +24,10 @@
 // Register tiles are arrays, which stay in registers only if every loop over them is unrolled.
 #if defined(__GNUC__)
 #define SFI_UNROLL _Pragma("GCC unroll 32")
+#define SFI_NO_UNROLL _Pragma("GCC unroll 1")
 #else
 #define SFI_UNROLL
+#define SFI_NO_UNROLL
 #endif
 
 // MSVC does not define the FMA and F16C macros, but /arch:AVX2 implies both.
@@ -52,6 +51,13 @@ template <class T> SFI_INLINE T in_register(T x) {
     asm("" : "+v"(x));
 #endif
     return x;
+}
+
+// Stops GCC from keeping an array in registers, from which its elements would take shuffles.
+template <class T> SFI_INLINE void in_memory([[maybe_unused]] T & x) {
+#if defined(__GNUC__)
+    asm("" : "+m"(x));
+#endif
 }
 
 SFI_INLINE Vec abs(Vec x) { return max(x, sub(zero(), x)); }
@@ -81,6 +87,12 @@ SFI_INLINE Vec exp(Vec x) {
     p     = fma(p, r, splat(1.0f));
     p     = fma(p, r, splat(1.0f));
     return keep_if_greater(mul(p, pow2(n)), x, splat(kExpFloor));
+}
+
+// For x up to 0. It runs straight from one power of two to the next, so it is up to 6% too large.
+SFI_INLINE Vec rough_exp(Vec x) {
+    constexpr float kOne = 1 << 23; // in a float's exponent
+    return from_bits(fma(max(x, splat(kExpFloor)), splat(1.44269504f * kOne), splat(127.0f * kOne)));
 }
 
 // For positive, normal x: x = 2^e * m with m around 1, and log m = 2 atanh((m - 1) / (m + 1)).

@@ -17,13 +17,13 @@ float sink_logit(const Params & p, int query) {
 
 } // namespace
 
-void Partials::clear(int part) const {
-    std::fill_n(values(part, 0), size_t(n_queries_) * d_v_, 0.0f);
-    leave_empty(part);
+void Partials::clear(int part, Range queries) const {
+    std::fill(values(part, queries.begin), values(part, queries.end), 0.0f);
+    leave_empty(part, queries);
 }
 
-void Partials::leave_empty(int part) const {
-    for (int query = 0; query < n_queries_; ++query) {
+void Partials::leave_empty(int part, Range queries) const {
+    for (int query = queries.begin; query < queries.end; ++query) {
         max(part, query)  = kNoMax;
         mass(part, query) = 0.0f;
     }

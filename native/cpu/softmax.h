@@ -27,10 +27,19 @@ class Partials {
     float & max(int part, int query) const { return values(part, n_queries_)[2 * query]; }
     float & mass(int part, int query) const { return values(part, n_queries_)[2 * query + 1]; }
 
-    void clear(int part) const;
+    void clear(int part) const { clear(part, {0, n_queries_}); }
+    void clear(int part, Range queries) const;
 
     // Enough for a part that will be written or skipped, and not added to.
-    void leave_empty(int part) const;
+    void leave_empty(int part) const { leave_empty(part, {0, n_queries_}); }
+    void leave_empty(int part, Range queries) const;
+
+    // Its first parts alone.
+    Partials first(int n_parts) const {
+        Partials some = *this;
+        some.n_parts_ = n_parts;
+        return some;
+    }
 
     // The logarithm of the softmax's denominator so far. The team must have synced since the last write to a part.
     float log_mass(const Params & p, int query) const;

@@ -29,12 +29,12 @@ enum sfi_step_kind { SFI_STEP_DENSE = 0, SFI_STEP_SLOW = 1, SFI_STEP_FAST = 2 };
 struct sfi_selector {
     int32_t n_sink;
     int32_t n_recent;   // recent starts this many rows before the slow step's own
-    int32_t n_selected; // for each KV head
+    int32_t n_selected; // for each KV head; with the scout it may be 0
     int32_t n_pool;     // the prompt's last queries that a reply's first selection also hears
     int32_t n_queries;  // that a later one aims to hear for each KV head; fast steps make up the number
     int32_t look_ahead; // rows after a hit that share its score
     int32_t refine;     // run the published prior, fusion, Soft-NMS and head exclusivity
-    int32_t n_scout;    // rows that a fast step finds from the keys' codes, on average over the KV heads
+    int32_t n_scout;    // the most rows that a fast step is meant to find from the keys' codes, in a layer's mean KV head
 };
 
 // What a context is made for.
@@ -67,6 +67,7 @@ struct sfi_status {
     int32_t recent_start;   // of the current selection
     int32_t scattered;      // rows are not in position order, so every step is dense
     int32_t inexact_drafts; // a batch of steps rounds otherwise than single ones
+    float found_share; // of the last slow step's attention, what a fast one would have read; negative if it is not known
 };
 
 // Bytes in host memory, then on GPUs.
@@ -176,8 +177,8 @@ SFI_API void sfi_get_step(struct llama_context * ctx, void * step);
 // For tests: copy a KV head's selected rows, in slot order, and return their number. -1 if the layer has no selection.
 SFI_API int32_t sfi_get_selected(struct llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows);
 
-// The same for the rows that the last fast step scouted, ascending.
-SFI_API int32_t sfi_get_scouted(struct llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows);
+// The same for the rows that the last fast step scouted, ascending, with its bar.
+SFI_API int32_t sfi_get_scouted(struct llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows, float * bar);
 
 #ifdef __cplusplus
 }

@@ -110,7 +110,7 @@ int32_t sfi_get_selected(llama_context * ctx, int32_t layer, int32_t kv_head, in
     return context_of(ctx).copy_selected(layer, kv_head, rows);
 }
 
-int32_t sfi_get_scouted(llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows) {
+int32_t sfi_get_scouted(llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows, float * bar) {
     ctx->synchronize();
-    return context_of(ctx).copy_scouted(layer, kv_head, rows);
+    return context_of(ctx).copy_scouted(layer, kv_head, rows, bar);
 }

@@ -21,14 +21,17 @@ Context::Context(llama_kv_cache & cache, const sfi_options & options, bool no_al
     options_(options),
     has_gpu_(has_gpu),
     layers_(no_alloc),
-    planner_(std::clamp<int>(options.largest.n_selected, 0, int(cache.get_size()))) {}
+    planner_(std::clamp<int>(options.largest.n_selected, 0, int(cache.get_size())), options.largest.n_scout > 0) {}
 
 const Layer & Context::layer(int il, const Shape & shape, const ggml_tensor * k, const Home & home) {
     planner_.add_layer(shape);
     return layers_.get(il, shape, k, home);
 }
 
-sfi_status Context::status() const {
+sfi_status Context::status() {
+    if (std::exchange(has_new_check_, false)) {
+        status_.found_share = layers_.read_checks(planner_.selector());
+    }
     sfi_status status   = status_;
     status.rows_read    = std::llround(rows_read_ + layers_.count_rows_scouted());
     status.state_bytes  = layers_.state_bytes();
@@ -95,7 +98,7 @@ const sfi_plan & Context::next_plan() const { return next_plan_ < plans_.size() 
 Step Context::next_step() const { return Planner(planner_).begin(next_plan(), count_rows(), 1, true); }
 
 Step Context::largest_step(int kind, int n_rows) const {
-    Step step = Planner(max_selected()).begin({SFI_STEP_SLOW, options_.largest, 0, {}}, n_rows, 1, true);
+    Step step = Planner(max_selected(), options_.largest.n_scout > 0).begin({SFI_STEP_SLOW, options_.largest, 0, {}}, n_rows, 1, true);
     if (step.kind == SFI_STEP_SLOW) {
         step.kind   = kind;
         step.n_echo = SFI_MAX_ECHO;
@@ -135,10 +138,8 @@ const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool
 }
 
 Step Context::begin_step(const sfi_plan & plan, int n_rows, int n_tokens) {
-    Step step = planner_.begin(plan, n_rows, n_tokens, !status_.scattered);
-    if (step.kind == SFI_STEP_FAST) {
-        step.mean_need = layers_.mean_need();
-    }
+    Step step         = planner_.begin(plan, n_rows, n_tokens, !status_.scattered);
+    has_new_check_ |= step.kind == SFI_STEP_SLOW;
     status_.last_kind = step.kind;
     status_.steps[step.kind] += 1;
     if (n_tokens == 1) {
@@ -160,10 +161,10 @@ int Context::copy_selected(int il, int kv_head, int32_t * rows) const {
     return layers_.copy_selected(il, kv_head, planner_.n_held(), rows);
 }
 
-int Context::copy_scouted(int il, int kv_head, int32_t * rows) const {
+int Context::copy_scouted(int il, int kv_head, int32_t * rows, float * bar) const {
     const Step step        = last_step();
     const bool has_scouted = step.kind == SFI_STEP_FAST && step.selector.n_scout > 0;
-    return layers_.copy_scouted(il, kv_head, has_scouted ? step.recent_start : 0, rows);
+    return layers_.copy_scouted(il, kv_head, has_scouted ? step.recent_start : 0, rows, bar);
 }
 
 } // namespace sfi

@@ -29,7 +29,8 @@ class Context {
     // The layer's state, allocated beside `k` on first use.
     const Layer & layer(int il, const Shape & shape, const ggml_tensor * k, const Home & home);
 
-    sfi_status status() const;
+    // A decode must have ended.
+    sfi_status status();
 
     void set_plans(const sfi_plan * plans, size_t n);
 
@@ -70,7 +71,7 @@ class Context {
 
     int copy_peaks(int position, sfi_peak * peaks) const;
     int copy_selected(int il, int kv_head, int32_t * rows) const;
-    int copy_scouted(int il, int kv_head, int32_t * rows) const;
+    int copy_scouted(int il, int kv_head, int32_t * rows, float * bar) const;
 
   private:
     void             notice_edits();
@@ -94,6 +95,7 @@ class Context {
     int watch_end_    = 0;
 
     sfi_status status_{};
+    bool has_new_check_ = false;
     double     rows_read_ = 0.0; // less those that the CPU op scouted
     uint32_t   n_ordered_ = 0;   // leading cells known to hold their own position
 };

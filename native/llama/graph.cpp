@@ -220,7 +220,7 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
     shape.max_selected = selects ? context->max_selected() : 0;
     shape.scale        = kq_scale;
     shape.softcap      = graph.hparams.attn_soft_cap ? graph.hparams.f_attn_logit_softcapping : 0.0f;
-    shape.has_codes    = shape.max_selected > 0 && context->options().largest.n_scout > 0;
+    shape.has_codes    = selects && context->options().largest.n_scout > 0;
 
     StepInput *   step   = selects ? &StepInput::of(graph, shape.n_kv) : nullptr;
     const Layer * layer  = selects ? &context->layer(il, shape, k, home) : nullptr;

@@ -1,6 +1,7 @@
 #include "layers.h"
 
 #include "llama-memory.h"
+#include "op/scout.h"
 #include "pages.h"
 
 #include <algorithm>
@@ -15,6 +16,12 @@ bool any(const Layer &) { return true; }
 bool scouts_on_cpu(const Layer & layer) { return layer.op == Op::cpu && layer.shape.has_codes && layer.native->data; }
 
 ScoutState scout_of(const Layer & layer) { return LayerState(layer.shape, layer.native->data).scout; }
+
+// From wherever the layer's state is.
+template <class T> void fetch(const Layer & layer, const T * from, T * to, size_t n) {
+    const auto offset = reinterpret_cast<const char *>(from) - static_cast<const char *>(layer.native->data);
+    ggml_backend_tensor_get(layer.native, to, size_t(offset), n * sizeof *to);
+}
 
 size_t bytes_of(const Layer & layer) {
     size_t bytes = 0;
@@ -86,10 +93,10 @@ double Layers::count_rows_read(const Step & step) const {
     const int n_unheld = step.recent_start - step.selector.n_sink - step.n_held;
     return mean(any, [&](const Layer & layer) {
         const Shape & s = layer.shape;
-        // CUDA finds about its quota. Asking it for the count would make every step wait for a copy.
-        const int n_scouted = layer.op == Op::device && s.has_codes ? std::min(step.selector.n_scout, n_unheld) : 0;
-        return s.n_head_kv * (layer.op == Op::portable ? portable::count_rows_read(s, step)
-                                                       : step.n_rows - n_unheld + step.n_echo + n_scouted);
+        // Asking CUDA for its count would make every step wait for a copy.
+        const float n_scouted = layer.op == Op::device && step.selector.n_scout > 0 ? layer.n_scouted : 0.0f;
+        return n_scouted + float(s.n_head_kv * (layer.op == Op::portable ? portable::count_rows_read(s, step)
+                                                                          : step.n_rows - n_unheld + step.n_echo));
     });
 }
 
@@ -97,16 +104,28 @@ double Layers::count_rows_scouted() const {
     return mean(any, [](const Layer & layer) { return scouts_on_cpu(layer) ? *scout_of(layer).n_read : 0; });
 }
 
-float Layers::mean_need() const {
-    return float(mean(scouts_on_cpu, [](const Layer & layer) {
-        return double(layer.shape.n_head_kv) * scout_of(layer).mean_need(layer.shape);
-    }));
+float Layers::read_checks(const sfi_selector & selector) {
+    double missed  = 0.0;
+    int    n_heads = 0;
+    for (auto & entry : layers_) {
+        if (Layer & layer = entry.second; layer.native && layer.shape.has_codes && selector.n_scout > 0) {
+            Rung ladder[kRungs];
+            fetch(layer, scout_of(layer).ladder, ladder, kRungs);
+
+            const int rung  = choose_rung(ladder, layer.shape, selector);
+            layer.bar       = bar_at(rung);
+            layer.n_scouted = float(ladder[rung].rows) / Rung::kOne;
+            missed += double(ladder[rung].missed) / Rung::kOne;
+            n_heads += layer.shape.n_head;
+        }
+    }
+    return n_heads > 0 ? float(1.0 - missed / n_heads) : -1.0f;
 }
 
 size_t Layers::scratch_bytes() const {
     size_t bytes = 0;
     for (const auto & entry : layers_) {
-        bytes = std::max(bytes, entry.second.op == Op::cpu ? selector_scratch_bytes(entry.second.shape) : 0);
+        bytes = std::max(bytes, entry.second.op == Op::cpu ? step_scratch_bytes(entry.second.shape) : 0);
     }
     return bytes;
 }
@@ -170,16 +189,16 @@ int Layers::copy_selected(int il, int kv_head, int n_held, int32_t * rows) const
     return n_held;
 }
 
-int Layers::copy_scouted(int il, int kv_head, int n_candidates, int32_t * rows) const {
+int Layers::copy_scouted(int il, int kv_head, int n_candidates, int32_t * rows, float * bar) const {
     const Layer * layer = find(il, kv_head);
     if (!layer || !layer->native || !layer->shape.has_codes || n_candidates == 0) {
         return layer ? 0 : -1;
     }
     const ScoutState      scout = scout_of(*layer);
     std::vector<uint64_t> found(scout.n_words);
-    const char *          first = reinterpret_cast<const char *>(scout.found + kv_head * scout.n_words);
-    ggml_backend_tensor_get(layer->native, found.data(), size_t(first - static_cast<char *>(layer->native->data)),
-                            found.size() * sizeof found[0]);
+    fetch(*layer, scout.found + kv_head * scout.n_words, found.data(), found.size());
+    *bar = layer->bar;
+
     int n = 0;
     for (int row = 0; row < n_candidates; ++row) {
         if (found[row / 64] >> (row % 64) & 1) {

@@ -17,6 +17,8 @@ struct Layer {
     ggml_backend_buffer_ptr buffer;
     ggml_tensor *           native = nullptr; // a LayerState
     portable::State         portable;
+    float bar = 0.0f; // that the last slow step chose
+    float n_scouted = 0.0f; // the rows that it expects a fast step to find, in all KV heads
 
     // [n_head][SFI_MAX_POOL][d_k], where the prompt's last queries go.
     ggml_tensor * prompt_queries(ggml_context * graph) const;
@@ -44,15 +46,16 @@ class Layers {
     double count_rows_read(const Step & step) const;
     double count_rows_scouted() const;
 
-    // Over the KV heads that the CPU op scouts for.
-    float mean_need() const;
+    // After a slow step: takes note of each layer's bar. Returns the share of the mean head's attention that a fast step
+    // would have read, or -1 if no layer knows.
+    float read_checks(const sfi_selector & selector);
 
     // The states, and the CPU op's scratch. Any other op's scratch is part of the graph.
     std::map<ggml_backend_buffer_type_t, size_t> memory_breakdown() const;
 
     int copy_peaks(int position, sfi_peak * peaks) const;
     int copy_selected(int il, int kv_head, int n_held, int32_t * rows) const;
-    int copy_scouted(int il, int kv_head, int n_candidates, int32_t * rows) const;
+    int copy_scouted(int il, int kv_head, int n_candidates, int32_t * rows, float * bar) const;
 
   private:
     const Layer * find(int il, int kv_head) const;

@@ -10,11 +10,11 @@ Step Planner::begin(const sfi_plan & plan, int n_rows, int n_tokens, bool in_ord
     step.n_rows = n_rows;
     step.kind   = plan.kind;
 
-    if (step.kind == SFI_STEP_FAST && n_held_ > 0) {
+    if (step.kind == SFI_STEP_FAST && is_fresh_) {
         plan_fast(plan, step);
     } else if (step.kind == SFI_STEP_DENSE || !plan_slow(plan, step)) {
         step.kind = SFI_STEP_DENSE;
-        n_held_   = 0;
+        drop_selection();
         for (int at = step.n_rows - std::min<int>(n_tokens, SFI_MAX_POOL); at < step.n_rows; ++at) {
             stored_positions_[at % SFI_MAX_POOL] = in_order ? at : -1;
         }
@@ -28,7 +28,7 @@ void Planner::take_back(const Step & step) {
 }
 
 void Planner::notice_edit(int first) {
-    n_held_ = 0;
+    drop_selection();
     forget_from(first);
 }
 
@@ -39,7 +39,7 @@ void Planner::forget_from(int row) {
 }
 
 void Planner::forget_queries() {
-    n_held_ = 0;
+    drop_selection();
     stored_positions_.fill(-1);
 }
 
@@ -50,7 +50,7 @@ void Planner::invalidate() {
 
 void Planner::add_layer(const Shape & shape) { least_group_ = std::min(least_group_, shape.group()); }
 
-// False if there is nothing to select from.
+// False if there is no candidate, or no way to find one.
 bool Planner::plan_slow(const sfi_plan & plan, Step & step) {
     sfi_selector selector = plan.selector;
     selector.n_sink       = std::clamp(selector.n_sink, 0, step.n_rows);
@@ -58,7 +58,7 @@ bool Planner::plan_slow(const sfi_plan & plan, Step & step) {
 
     const int recent_start = step.n_rows - 1 - std::clamp(selector.n_recent, 0, step.n_rows);
     selector.n_selected    = std::min({selector.n_selected, max_selected_, recent_start - selector.n_sink});
-    if (selector.n_selected <= 0) {
+    if (recent_start <= selector.n_sink || selector.n_selected < (selector.n_scout > 0 && has_codes_ ? 0 : 1)) {
         return false;
     }
     // Slots are only ever added, and the portable form keeps none while it scouts.
@@ -68,13 +68,14 @@ bool Planner::plan_slow(const sfi_plan & plan, Step & step) {
 
     if (n_held_ == 0) {
         n_fast_         = 0;
-        selector.n_pool = count_prompt_queries(selector.n_pool, step.n_rows);
+        selector.n_pool = selector.n_selected > 0 ? count_prompt_queries(selector.n_pool, step.n_rows) : 0;
     } else {
         const int n_stored = n_fast_ / kQueryStride;
         selector.n_pool    = std::min(count_reply_queries(selector.n_queries), n_stored);
         step.reply_query   = (n_stored - selector.n_pool) % kReplyQueries;
     }
 
+    is_fresh_ = true;
     step.kind     = SFI_STEP_SLOW;
     step.selector = selector_ = selector;
     step.n_held               = std::exchange(n_held_, selector.n_selected);

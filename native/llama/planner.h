@@ -10,7 +10,7 @@ namespace sfi {
 
 class Planner {
   public:
-    explicit Planner(int max_selected) : max_selected_(max_selected) { invalidate(); }
+    Planner(int max_selected, bool has_codes) : max_selected_(max_selected), has_codes_(has_codes) { invalidate(); }
 
     // The step of `n_tokens` that end a cache of `n_rows`. Unless `in_order`, rows are not at their positions.
     Step begin(const sfi_plan & plan, int n_rows, int n_tokens, bool in_order);
@@ -31,20 +31,24 @@ class Planner {
 
     int max_selected() const { return max_selected_; }
     int n_held() const { return n_held_; }
+    const sfi_selector & selector() const { return selector_; }
     int recent_start() const { return recent_start_; }
 
   private:
     bool plan_slow(const sfi_plan & plan, Step & step);
     void plan_fast(const sfi_plan & plan, Step & step);
     void forget_from(int row);
+    void drop_selection() { is_fresh_ = false, n_held_ = 0; }
 
     int count_prompt_queries(int most, int n_rows) const;
     int count_reply_queries(int n_queries) const;
 
     int max_selected_;
+    bool has_codes_;
 
     int          n_coded_      = 0; // leading rows whose codes are current
-    int          n_held_       = 0; // 0: there is no current selection
+    bool is_fresh_ = false; // the last slow step still serves
+    int          n_held_       = 0;
     int          recent_start_ = 0;
     sfi_selector selector_{}; // that made the selection
 

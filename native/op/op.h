@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <numeric>
 
 #if defined(__CUDACC__)
 #define SFI_HOST_DEVICE __host__ __device__
@@ -34,6 +33,9 @@ constexpr bool supports_head_size(KvType type, int n) {
 template <class T> SFI_HOST_DEVICE constexpr T ceil_div(T n, T step) { return (n + step - 1) / step; }
 template <class T> SFI_HOST_DEVICE constexpr T round_up(T n, T step) { return ceil_div(n, step) * step; }
 
+// Probes are the queries that a step scores the rows with: its own, then stored ones that only the Selector hears.
+constexpr int kMaxProbes = 1 + SFI_MAX_POOL;
+
 // Fixed for a graph node, and stored in its op_params.
 struct Shape {
     int32_t n_tokens;
@@ -45,7 +47,7 @@ struct Shape {
     KvType  type_v;
     int32_t n_kv;         // rows in the K and V views: the used ones and some padding
     int32_t n_ctx;        // rows in the whole cache
-    int32_t max_selected; // slots for each KV head; 0 in a layer that only runs dense
+    int32_t max_selected; // slots for each KV head
     float   scale;
     float   softcap;   // 0: none
     int32_t has_codes; // for the scout
@@ -54,15 +56,16 @@ struct Shape {
     SFI_HOST_DEVICE size_t k_bytes() const { return row_bytes(type_k, d_k); }
     SFI_HOST_DEVICE size_t v_bytes() const { return row_bytes(type_v, d_v); }
 
+    // Otherwise the layer only runs dense.
+    SFI_HOST_DEVICE bool is_sparse() const { return max_selected > 0 || has_codes; }
+    SFI_HOST_DEVICE int max_probes() const { return max_selected > 0 ? kMaxProbes : 1; }
+
     Shape with_tokens(int n) const {
         Shape s    = *this;
         s.n_tokens = n;
         return s;
     }
 };
-
-// Probes are the queries that a step scores the rows with: its own, then stored ones that only the Selector hears.
-constexpr int kMaxProbes = 1 + SFI_MAX_POOL;
 
 // Fast steps from one stored query to the next. Three of them then spread over a usual sentence.
 constexpr int kQueryStride = 8;
@@ -73,11 +76,16 @@ constexpr int kReplyQueries  = SFI_MAX_QUERIES - 1 + SFI_MAX_STEPS / kQueryStrid
 constexpr int kStoredQueries = SFI_MAX_POOL + kReplyQueries;
 constexpr int kNotStored     = -1;
 
-// What a slow step over a full cache needs on any back end, give or take the partial softmaxes: a float for each row,
-// query head and probe, and for the Selector's three arrays. Layers share it.
-constexpr size_t selector_scratch_bytes(const Shape & s) {
-    return sizeof(float) * s.n_ctx * s.n_head * (kMaxProbes + 3);
+// What steps over a full cache need on any back end, give or take the partial softmaxes. A slow one has a float for each
+// row, query head and probe, and for the Selector's three arrays. A draft's have an f16 guess each. Layers share it.
+inline size_t step_scratch_bytes(const Shape & s) {
+    const size_t slow = sizeof(float) * (s.max_probes() + 3), draft = s.has_codes ? sizeof(uint16_t) * SFI_MAX_STEPS : 0;
+    return size_t(s.n_ctx) * s.n_head * (slow > draft ? slow : draft);
 }
+
+// The scout codes the keys in blocks of rows, with two bits for each channel. In a word of four bytes, channel i is
+// bits 2 * (i / 4) and up of byte i % 4, so a shift and a mask give four neighbours.
+constexpr int kCodeRows = 256, kWordChannels = 16;
 
 // One step, the same for all layers. It travels in an input tensor, so that one graph serves every kind of step.
 // The glue has checked it: n_sink <= echo < recent_start < n_rows, and n_selected fits the candidates and the slots.
@@ -85,17 +93,19 @@ struct Step {
     int32_t      kind;
     int32_t      n_rows;       // in the cache, with this step's own
     int32_t      recent_start; // candidates are the rows from selector.n_sink up to here
-    int32_t      n_held;       // slots that hold a current row as the step begins; 0 starts a new selection
+    int32_t      n_held;       // slots that hold a current row as the step begins; with 0, `held` means nothing
     sfi_selector selector;     // n_pool counts the stored queries that are usable
     int32_t      n_echo;
     int32_t      echo[SFI_MAX_ECHO]; // ascending
     int32_t      reply_query;  // in the ring: where a fast step's goes, or kNotStored; the first that a slow one hears
     int32_t      n_coded;      // rows whose codes are current as a slow step begins, in whole blocks
-    float        mean_need;    // over all layers, by which they share the scout's rows; 0 shares them evenly
     int32_t      sparse_begin; // the positions of a batch's tokens that may be read sparsely
     int32_t      sparse_end;
     int32_t      watch_begin; // the rows among which each head's peak is found, on the CPU
     int32_t      watch_end;
+
+    // Those that have a candidate.
+    SFI_HOST_DEVICE int count_blocks() const { return ceil_div(recent_start, kCodeRows); }
 
     // Where the query at `position`, one of this step's, is stored.
     SFI_HOST_DEVICE int store_at(int position) const {
@@ -133,40 +143,66 @@ class Arena {
     size_t size_ = 0;
 };
 
-// A key's code is a bit for each channel: whether it lies above the mean of its block of rows.
-constexpr int kCodeRows  = 256;
-constexpr int kCodeBytes = kCodeRows / 8; // of one channel in a block
+// One KV head's part of a block, as the scout sees it. All but the codes are f16.
+struct Patch {
+    uint16_t * mean;   // [d_k] of the keys
+    uint16_t * spread; // [d_k] their standard deviation
+    uint16_t * sizes;  // [kCodeRows]
+    uint16_t * value;  // [d_v] the mean
+    uint8_t *  codes;  // a word for each row and kWordChannels, in an order that suits the back end
 
-// What the scout keeps. A row has n_head_kv * d_k channels.
+    SFI_HOST_DEVICE static size_t count_halves(const Shape & s) { return round_up(2 * s.d_k + kCodeRows + s.d_v, 32); }
+    SFI_HOST_DEVICE static size_t bytes(const Shape & s) { return 2 * count_halves(s) + kCodeRows * s.d_k / 4; }
+
+    SFI_HOST_DEVICE Patch(const Shape & s, uint16_t * base) :
+        mean(base),
+        spread(mean + s.d_k),
+        sizes(spread + s.d_k),
+        value(sizes + kCodeRows),
+        codes(reinterpret_cast<uint8_t *>(base + count_halves(s))) {}
+};
+
+// A slow step tries a ladder of bars on its own queries. These are one bar's sums over the layer, in fixed point, so that
+// their order does not matter.
+struct Rung {
+    static constexpr float kOne = 0x1p32f;
+
+    int64_t rows;   // that a fast step would read, on average
+    int64_t missed; // of the heads' attention
+    int64_t error;  // the variance of their shares
+
+    SFI_HOST_DEVICE Rung operator+(const Rung & other) const {
+        return {rows + other.rows, missed + other.missed, error + other.error};
+    }
+};
+
+constexpr int kRungs = 10;
+
+// What the scout keeps.
 struct ScoutState {
-    size_t     n_channels;
-    int64_t *  n_read;  // rows, by all fast steps and KV heads
-    float *    need;    // [n_head] how much each wants the scout's rows, as of the last slow step
-    uint64_t * found;   // [n_head_kv][n_words] a bit for each row that the last fast step scouted
-    float *    scale;   // [n_channels] the mean of the candidates' blocks' spreads
-    float *    means;   // [n_blocks][n_channels]
-    float *    spreads; // [n_blocks][n_channels] the mean distance from the mean
-    uint8_t *  codes;   // [n_blocks][n_channels][kCodeBytes], in an order of rows that suits the instruction set
-    size_t     n_words;
-    size_t     zeros_end; // in the arena: what follows `need` is written before it is read
+    size_t       n_blocks;
+    size_t       n_words;
+    int64_t *    n_read; // rows, by all fast steps and KV heads
+    Rung * ladder; // [kRungs]
+    uint64_t *   found;     // [n_head_kv][n_words] a bit for each row that the last fast step scouted
+    uint16_t *   patches;   // [n_blocks][n_head_kv]
+    size_t       zeros_end; // in the arena: what follows `ladder` is written before it is read
 
     ScoutState() = default;
 
-    ScoutState(const Shape & s, Arena & arena) : n_channels(size_t(s.n_head_kv) * s.d_k) {
-        const size_t n_blocks = ceil_div(s.n_ctx, kCodeRows);
-
-        n_words   = n_blocks * kCodeRows / 64;
+    ScoutState(const Shape & s, Arena & arena) :
+        n_blocks(ceil_div(s.n_ctx, kCodeRows)),
+        n_words(n_blocks * kCodeRows / 64) {
         n_read    = arena.take<int64_t>(1);
-        need      = arena.take<float>(s.n_head);
+        ladder = arena.take<Rung>(kRungs);
         zeros_end = arena.size();
         found     = arena.take<uint64_t>(s.n_head_kv * n_words);
-        scale     = arena.take<float>(n_channels);
-        means     = arena.take<float>(n_blocks * n_channels);
-        spreads   = arena.take<float>(n_blocks * n_channels);
-        codes     = arena.take<uint8_t>(n_blocks * n_channels * kCodeBytes);
+        patches   = arena.take<uint16_t>(n_blocks * s.n_head_kv * Patch::bytes(s) / 2);
     }
 
-    float mean_need(const Shape & s) const { return std::accumulate(need, need + s.n_head, 0.0f) / float(s.n_head); }
+    SFI_HOST_DEVICE Patch patch(const Shape & s, int kv_head, int block) const {
+        return {s, patches + (size_t(block) * s.n_head_kv + kv_head) * (Patch::bytes(s) / 2)};
+    }
 };
 
 // What a layer keeps between steps, in one tensor beside its K.
@@ -227,7 +263,9 @@ struct Params {
     void *           state;       // see LayerState
     float *          out;         // [n_tokens][n_head][d_v]
 
-    int kind() const { return step && !mask ? step->kind : SFI_STEP_DENSE; }
+    SFI_HOST_DEVICE int kind() const { return step && !mask ? step->kind : SFI_STEP_DENSE; }
+
+    SFI_HOST_DEVICE bool scouts() const { return shape.has_codes && kind() != SFI_STEP_DENSE && step->selector.n_scout > 0; }
 
     SFI_HOST_DEVICE const float * query(int token, int head) const {
         return reinterpret_cast<const float *>(q + token * q_token_stride + head * q_head_stride);
@@ -244,8 +282,8 @@ struct Params {
         return p;
     }
 
-    const char * key(int row, int kv_head) const { return k + row * k_stride + kv_head * shape.k_bytes(); }
-    const char * value(int row, int kv_head) const { return v + row * v_stride + kv_head * shape.v_bytes(); }
+    SFI_HOST_DEVICE const char * key(int row, int kv_head) const { return k + row * k_stride + kv_head * shape.k_bytes(); }
+    SFI_HOST_DEVICE const char * value(int row, int kv_head) const { return v + row * v_stride + kv_head * shape.v_bytes(); }
 };
 
 // The sources of a GGML_OP_SFI_ATTN node.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,7 @@ class Status(ctypes.Structure):
         ("recent_start", c_int32),
         ("scattered", c_int32),
         ("inexact_drafts", c_int32),
+        ("found_share", c_float),
     )
 
 
@@ -96,7 +97,7 @@ get_peaks = _bind("sfi_get_peaks", c_int32, c_void_p, c_int32, c_void_p)
 get_status = _bind("sfi_get_status", None, c_void_p, POINTER(Status))
 get_step = _bind("sfi_get_step", None, c_void_p, c_void_p)
 get_selected = _bind("sfi_get_selected", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
-get_scouted = _bind("sfi_get_scouted", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
+get_scouted = _bind("sfi_get_scouted", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32), POINTER(c_float))
 fill_cache = _bind("sfi_fill_cache", c_int32, c_void_p, c_int32)
 
 
@@ -109,7 +110,7 @@ def selector(config: SfiConfig, n_rows: int) -> Selector:
         n_queries=config.queries,
         look_ahead=config.look_ahead,
         refine=config.refine,
-        n_scout=config.scouted(n_rows),
+        n_scout=config.scout,
     )
 
 

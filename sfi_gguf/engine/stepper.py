@@ -24,7 +24,8 @@ class Stepper:
         self._is_hybrid = is_hybrid
         self._planned: list[Kind] = []
         self._n_guessed = 0  # of the planned steps
-        self._drafted = self._accepted = 0
+        self._drafted = self._accepted = self._checks = 0
+        self._found = 0.0
         self._schedule: Schedule | None = None
         self.restart()
 
@@ -93,6 +94,8 @@ class Stepper:
             kinds = [Kind(self.status.last_kind)]
         if not as_planned or kinds[-1] == Kind.SLOW:
             self._schedule.record(kinds[-1], self.status.recent_start)
+        if kinds[-1] == Kind.SLOW and self.status.found_share >= 0:
+            self._checks, self._found = self._checks + 1, self._found + self.status.found_share
         return kinds
 
     def accept(self) -> None:
@@ -124,6 +127,8 @@ class Stepper:
             rows_total=status.rows_total,
             drafted=self._drafted,
             accepted=self._accepted,
+            checks=self._checks,
+            found=self._found,
             kernel=self._kernel,
             reason=reason,
             draft_reason=self.draft_reason,

@@ -12,8 +12,8 @@ _MAX_ROWS = 1 << 24
 _RANGES = {
     "sink": (0, _MAX_ROWS),
     "recent": (0, _MAX_ROWS),
-    "min_selected": (1, _MAX_ROWS),
-    "max_selected": (1, _MAX_ROWS),
+    "min_selected": (0, _MAX_ROWS),
+    "max_selected": (0, _MAX_ROWS),
     "min_span": (1, _MAX_ROWS),
     "max_span": (1, _MAX_ROWS),
     "echo": (0, 512),
@@ -23,8 +23,9 @@ _RANGES = {
     "queries": (1, 8),
     "draft": (0, MAX_DRAFT),
 }
-_ROWS_PER_SELECTED, _ROWS_PER_SCOUTED, _MIN_SCOUTED = 16, 16, 256
-_WITH_SCOUT = {"min_selected": 1024, "max_selected": 1024, "min_span": 96, "max_span": 192, "pool": 0}
+_ROWS_PER_SELECTED = 16
+_SCOUT_COST = 1536  # in rows that are read in order: about what the scout takes in a context of that length
+_WITH_SCOUT = {"min_selected": 0, "max_selected": 0, "min_span": 96, "max_span": 192, "pool": 0}
 _WITHOUT_SCOUT = {"min_selected": 1536, "max_selected": 4096, "min_span": 16, "max_span": 64, "pool": 16}
 _LIMITS = (("min_selected", "max_selected"), ("min_span", "max_span"))
 _BY_SCOUT: Any = None  # stands for the default in one of the two tables above
@@ -34,7 +35,7 @@ _BY_SCOUT: Any = None  # stands for the default in one of the two tables above
 class SfiConfig:
     """Which KV rows a fast step reads, and when a slow step chooses them again.
 
-    The defaults of `min_selected`, `max_selected`, `min_span`, `max_span` and `pool` are 1024, 1024, 96, 192 and 0.
+    The defaults of `min_selected`, `max_selected`, `min_span`, `max_span` and `pool` are 0, 0, 96, 192 and 0.
     With `scout=0` they are 1536, 4096, 16, 64 and 16. A default limit gives way to a given one that it would cross.
 
     Attributes:
@@ -45,8 +46,8 @@ class SfiConfig:
         min_span: Steps after a slow step before a boundary makes the next one.
         max_span: Steps after which a slow step comes without a boundary.
         echo: The most rows that a fast step finds from the token ids. 0 turns echo off.
-        scout: The most rows that a fast step's own queries find, in the mean KV head. Within that it is a sixteenth
-            of the context, and at least 256. 0 turns the scout off.
+        scout: The most rows that a fast step's own queries are meant to find, in a layer's mean KV head. Most layers
+            need far fewer. 0 turns the scout off.
         look_ahead: Rows after a hit that share its score.
         pool: The prompt's last queries that a reply's first selection hears.
         queries: How many a later selection aims to hear for each KV head. Where fewer query heads share one, it
@@ -93,6 +94,8 @@ class SfiConfig:
             if low not in unset and high not in unset:
                 raise ValueError(f"{low} ({fields[low]}) must not exceed {high} ({fields[high]})")
             fields[low] = fields[high] = fields[high if low in unset else low]
+        if not (self.scout or self.min_selected):
+            raise ValueError("without the scout, min_selected must be at least 1; SfiConfig(scout=0) has such a default")
 
     @classmethod
     def paper(cls) -> SfiConfig:
@@ -118,13 +121,9 @@ class SfiConfig:
         """How many rows each KV head selects in a context of `n_rows`."""
         return min(max(n_rows // _ROWS_PER_SELECTED, self.min_selected), self.max_selected)
 
-    def scouted(self, n_rows: int) -> int:
-        """How many rows the scout finds for the mean KV head in a context of `n_rows`."""
-        return min(max(n_rows // _ROWS_PER_SCOUTED, _MIN_SCOUTED), self.scout)
-
     def budget(self, n_rows: int) -> int:
         """The rows that a fast step may read just after a slow step. A context that fits them runs dense.
 
-        A scouted row counts twice, since it costs more to read.
+        A scouted row counts twice, since it costs more to read, but a short context gives the scout few to find.
         """
-        return self.sink + self.selected(n_rows) + self.recent + self.echo + 2 * self.scouted(n_rows)
+        return self.sink + self.selected(n_rows) + self.recent + self.echo + min(2 * self.scout, _SCOUT_COST)

@@ -106,11 +106,11 @@ class Layer:
         self.check(q, out, np.ones((1, n_rows), bool))
         return step, slots[:, :n_selected]
 
-    def fast(self, q, slow, n_rows, echo=(), reply_query=-1, mean_need=0.0):
+    def fast(self, q, slow, n_rows, echo=(), reply_query=-1):
         n_held = slow.selector.n_selected
         step = Step(kind=FAST, n_rows=n_rows, recent_start=slow.recent_start, n_held=n_held, selector=slow.selector)
         step.n_echo, step.echo[: len(echo)] = len(echo), echo
-        step.reply_query, step.mean_need = reply_query, mean_need
+        step.reply_query = reply_query
         return self.run(q, step)[0]
 
     def check_selection(self, queries, slow, selected):

@@ -151,8 +151,10 @@ class Watched(sfi_gguf.Llama):
         return np.array([buffer[: native.get_selected(self.ctx, layer, head, buffer)] for head in range(n_head_kv)])
 
     def scouted(self, layer, n_head_kv):
-        buffer = (c_int32 * self.n_ctx())()
-        return [buffer[: native.get_scouted(self.ctx, layer, head, buffer)] for head in range(n_head_kv)]
+        """Each KV head's rows, and the layer's bar."""
+        buffer, bar = (c_int32 * self.n_ctx())(), ctypes.c_float()
+        rows = [buffer[: native.get_scouted(self.ctx, layer, head, buffer, bar)] for head in range(n_head_kv)]
+        return rows, bar.value
 
     def check_calls(self):
         """Every recorded run equals dense attention on the live cache, masked to the rows that it claims to read.
@@ -170,7 +172,6 @@ class Watched(sfi_gguf.Llama):
                 visible = reference.fast_step_rows(
                     s.n_rows, s.selector.n_sink, s.recent_start, selected, s.echo[: s.n_echo]
                 )
-                self._add_scouted(call, visible[0])
             else:
                 visible = np.ones((1, call.step.n_rows), bool)
             if call.mask is None:
@@ -178,20 +179,25 @@ class Watched(sfi_gguf.Llama):
             n = visible.shape[-1]
             sinks = None if call.sinks is None else call.sinks.ravel()
             options = {"scale": call.scale, "softcap": call.softcap, "sinks": sinks}
-            expected = reference.attention(call.q, call.k[:n], call.v[:n], visible, **options)
+            if call.mask is None and call.step.kind == FAST and call.step.selector.n_scout:
+                expected = self._check_scout(call, visible[0], options)
+            else:
+                expected = reference.attention(call.q, call.k[:n], call.v[:n], visible, **options)
             np.testing.assert_allclose(call.out, expected, rtol=0, atol=2e-3 * np.abs(call.v[:n]).max())
         return calls
 
-    def _add_scouted(self, call, held):
-        found = np.zeros_like(held)
-        for head, rows in enumerate(self.scouted(call.layer, len(held))):
+    def _check_scout(self, call, held, options):
+        """Returns the output that is due."""
+        step, found = call.step, np.zeros_like(held)
+        of_heads, bar = self.scouted(call.layer, len(held))
+        for head, rows in enumerate(of_heads):
             found[head, rows] = True
-        if found.any():
-            options = {"scale": call.scale, "softcap": call.softcap, "sinks": call.sinks}
-            n_candidates, options["n_scout"] = call.step.recent_start, call.step.selector.n_scout
-            n_rows = n_candidates + call.step.selector.n_recent + 1
-            reference.assert_best_guesses(call.q[0], call.k, n_rows, n_candidates, held, found, **options)
-        held |= found
+        k, v = call.k[: step.n_rows], call.v[: step.n_rows]
+        coded = [each[: step.recent_start + step.selector.n_recent + 1] for each in (k, v)]
+        rough = self.sfi_stats.kernel != "cuda"
+        scout = reference.Scout(call.q[0], k, v, coded, step.recent_start, held, rough=rough, **options)
+        scout.assert_found(found, bar)
+        return scout.output(found, bar)[None]
 
     def check_selection(self, call, queries):
         s = call.step

@@ -59,7 +59,7 @@ def _builds():
         "plain": plain,
         "avx2": Build("avx2", f"-O3 {_AVX2}"),
         "avx512": avx512(CPU.get("AVX512BW"), "", ""),
-        "vnni": avx512(CPU.get("AVX512VNNI"), "-mavx512vnni", "-DSFI_EMULATE_VNNI"),
+        "vnni": avx512(CPU.get("AVX512VNNI"), "-mavx512vnni -mavx512vl", "-DSFI_EMULATE_VNNI"),
         "sanitized": Build("avx2", f"{_SANITIZE} {_AVX2}"),
         "neon": Build("neon", "-O2 -static", "aarch64-linux-gnu-g++", "qemu-aarch64"),
         "dotprod": Build("neon", "-O2 -static -march=armv8.2-a+dotprod", "aarch64-linux-gnu-g++", "qemu-aarch64"),
@@ -115,7 +115,6 @@ class Step(ctypes.Structure):
         ("echo", ctypes.c_int32 * MAX_ECHO),
         ("reply_query", ctypes.c_int32),
         ("n_coded", ctypes.c_int32),
-        ("mean_need", ctypes.c_float),
         ("sparse_begin", ctypes.c_int32),
         ("sparse_end", ctypes.c_int32),
         ("watch_begin", ctypes.c_int32),
@@ -157,7 +156,7 @@ class Runner:
     ):
         """Returns the output and the slots. q: [tokens][heads][head size]; layer: (n_ctx, max_selected, codes).
 
-        With codes it also sets `found` ([KV heads][rows], bool), `need` and `n_read`. A watch sets `peaks`.
+        With codes it also sets `found` ([KV heads][rows], bool), `ladder` and `n_read`. A watch sets `peaks`.
         """
         n_tokens, n_head, d_k = q.shape
         n_kv, n_head_kv, d_v = v.values.shape
@@ -186,17 +185,22 @@ class Runner:
         if layer[2]:
             self.found = np.unpackbits(np.frombuffer(self._receive(), np.uint8), bitorder="little").view(bool)
             self.found = self.found.reshape(n_head_kv, -1)
-            self.need = np.frombuffer(self._receive(), np.float32)
+            self.ladder = np.frombuffer(self._receive(), np.int64).reshape(-1, 3) / 2**32
             (self.n_read,) = struct.unpack("q", self._receive())
         if getattr(step, "watch_end", 0):
             self.peaks = np.frombuffer(self._receive(), PEAK)
         return out, slots
 
-    def multiply(self, weight_type, weights, n_rows, x, threads):
-        """For a runner that was started with an argument. x: [tokens][columns]."""
-        header = struct.pack("5i", weight_type, n_rows, x.shape[1], len(x), threads)
-        self._request(header, weights.tobytes(), x.astype(np.float32).tobytes())
-        return np.frombuffer(self._receive(), np.float32).reshape(len(x), n_rows)
+    def multiply(self, weight_type, weights, n_rows, x, threads, choices=None, n_experts=1):
+        """For a runner that was started with an argument. x: [tokens][columns], or with experts [tokens][uses][columns].
+
+        `choices` is [tokens][uses], and the result then [tokens][uses][rows].
+        """
+        n_used = 1 if choices is None else choices.shape[1]
+        header = struct.pack("7i", weight_type, n_rows, x.shape[-1], len(x), threads, n_experts, n_used)
+        gapped = b"" if choices is None else np.pad(choices.astype(np.int32), ((0, 0), (0, 3))).tobytes()
+        self._request(header, weights.tobytes(), x.astype(np.float32).tobytes(), gapped)
+        return np.frombuffer(self._receive(), np.float32).reshape(*([len(x)] if choices is None else choices.shape), -1)
 
     def _request(self, *arrays):
         for data in arrays:

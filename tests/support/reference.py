@@ -4,6 +4,9 @@ import numpy as np
 
 FLOOR = 1e-30
 SPAN = 8  # rows that the portable scout grades together
+BLOCK = 256  # rows that are coded together
+BARS = 3.75e-4 * 2.0 ** np.arange(10)
+LEAST_CHANCE = 1 / 16
 
 
 def logits(q, k, scale, softcap=0.0):
@@ -57,30 +60,88 @@ def scores(x, keys, *, refine=False, look_ahead=0):
     return np.max([_shifted(z, d) - 0.1 * d for d in range(look_ahead + 1)], axis=0)
 
 
-def scout_guesses(q, keys, n_candidates, *, scale, softcap=0.0, cuda=False):
-    """Each row's logit as its code tells it, the hope for its block, and the worth of one unit of a rounded weight.
+def code_guesses(q, block, scale):
+    """Each row's logit as its code tells it, and the likely error. q: [heads][d], block: keys -> [heads][rows or 1]"""
+    mean, spread = _half(block.mean(0)), _half(np.maximum(block.std(0), 2**-14))
+    x = (block - mean) / spread
+    levels = np.clip(np.rint(x / (np.sqrt((x**2).mean(2, keepdims=True)) + FLOOR) + 1.5), 0, 3) - 1.5
+    sizes = _half((x**2).sum(2, keepdims=True) / ((levels * x).sum(2, keepdims=True) + FLOOR))
 
-    q: [heads][d], keys: all the rows at the last slow step -> [heads][rows up to n_candidates] twice, [heads]
+    weights, d = q * np.repeat(spread, len(q) // len(spread), axis=0), q.shape[1]
+    units = np.abs(weights).max(1, keepdims=True) / (127 if d <= 160 else 2 * 32767 // (3 * d)) + FLOOR
+    guesses = logits(q[None], mean[None], scale) + logits((units * np.rint(weights / units))[None], sizes * levels, scale)
+    return guesses[0], 0.346 * scale * np.linalg.norm(weights, axis=1, keepdims=True)
+
+
+class Scout:
+    """One step's scouting. q: [heads][d]; `held` ([KV heads][rows]) are the rows that it reads anyway.
+
+    `k` and `v` have the step's rows, and `coded` the keys and values that the last slow step had. The CPU op is `rough`.
     """
-    blocks = [keys[start : start + 256] for start in range(0, n_candidates, 256)]
-    means = np.concatenate([np.broadcast_to(block.mean(0), block.shape) for block in blocks])[:n_candidates]
-    spread = np.mean([np.abs(block - block.mean(0)).mean(0) for block in blocks], axis=0)
-    signs = np.where(keys[:n_candidates] > means, 1.0, -1.0)
 
-    weights = scale * q * np.repeat(spread, len(q) // keys.shape[1], axis=0)
-    norms = np.linalg.norm(weights, axis=1, keepdims=True)
-    if cuda:
-        units = np.abs(weights).max(1, keepdims=True) / 15
-    else:
-        weights = weights * (np.abs(weights) > 0.4 * np.abs(weights).mean(1, keepdims=True))
-        units = np.abs(weights).sum(1, keepdims=True) / 240
-        while (over := np.abs(np.rint(weights / units)).sum(1) > 255).any():
-            units[over] /= 0.9
-    rounded = units * np.clip(np.rint(weights / units), -127, 127)
+    def __init__(self, q, k, v, coded, n_candidates, held, *, rough, scale, softcap=0.0, sinks=None):
+        self._group, self._v, self._n = len(q) // len(held), v, n_candidates
+        self._held = np.repeat(held, self._group, axis=0)
+        self._exact = logits(q[None], k, scale, softcap)[0]
+        self._sinks = np.full((len(q), 1), -np.inf) if sinks is None else sinks.reshape(-1, 1)
 
-    centres = logits(q[None], means, scale)[0]
-    x = np.array([centres + logits(rounded[None], signs, 1)[0] + 1.2 * norms, centres + 7 * norms])
-    return *(softcap * np.tanh(x / softcap) if softcap else x), units
+        self._guesses, hopes = np.full((2, *self._exact.shape), -np.inf)
+        self._mean_values = np.zeros_like(v)
+        for start in range(0, n_candidates, BLOCK):
+            keys, values = (each[start : start + BLOCK] for each in coded)
+            rows = slice(start, min(start + BLOCK, n_candidates))
+            x, doubt = code_guesses(q, keys, scale)
+            x = softcap * np.tanh(x / softcap) if softcap else x
+            x = np.where(self._held[:, rows], -np.inf, x[:, : rows.stop - start])
+            unranked = np.where(self._held[:, rows], -np.inf, x.max(1, keepdims=True) + 2 * doubt)
+            x = _rough(x) if rough else x
+            self._guesses[:, rows] = np.where(doubt > 5, -np.inf, x)
+            hopes[:, rows] = np.where(doubt > 5, unranked, x + doubt)
+            self._mean_values[rows] = _half(values.mean(0))
+
+        self._log_mass = self._log_sum(np.where(self._held, self._exact, self._guesses))
+        self.claims = self._by_kv_head(np.exp(np.minimum(hopes - self._log_mass, 20))).max(1)
+
+    def assert_found(self, found, bar):
+        """A level or a weight may round the other way in float32."""
+        heads, rows = np.indices(found.shape)
+        lots = ((rows + 101 * heads + 37 * self._n) * 0x9E3779B9 % 2**32 >> 8) / 2**24
+        odds = self.claims / (bar * np.maximum(lots, LEAST_CHANCE))
+        assert not found[self._held[:: self._group]].any()
+        assert np.sum(np.where(found, odds < 0.95, odds > 1.05)) <= found.sum() / 200
+
+    def output(self, found, bar):
+        """The held rows, the found ones with their weights, and the tail."""
+        claims, found = (np.repeat(each, self._group, axis=0) for each in (self.claims, found))
+        lifted = self._exact + np.log(np.maximum(bar / (claims + FLOOR), 1))
+        lifted = np.maximum(np.minimum(lifted, self._log_mass + np.log(4 * bar)), self._exact)
+        read = np.where(self._held, self._exact, np.where(found, lifted, -np.inf))
+        tail = np.where(claims < LEAST_CHANCE * bar, self._guesses, -np.inf)
+        guessed_read = self._log_sum(np.where(self._held, self._exact, np.where(tail > -np.inf, -np.inf, self._guesses)))
+
+        x = np.hstack([read, tail + np.log(0.5) + np.minimum(self._log_sum(read) - guessed_read, 0)])
+        values = np.repeat(np.concatenate([self._v, self._mean_values]), self._group, axis=1)
+        return np.einsum("hr,rhd->hd", np.exp(x - self._log_sum(x)), values)
+
+    def ladder(self):
+        """For a slow step: each bar's rows, missed attention and squared error, summed over the layer."""
+        shares = self._by_kv_head(np.where(self._held, 0, np.exp(self._exact - self._log_sum(self._exact))))
+        chances = np.minimum(self.claims / BARS[:, None, None], 1)
+        read = np.where(chances > LEAST_CHANCE, chances, 0)
+        errors = (shares**2).sum(1) * (1 / np.maximum(chances, LEAST_CHANCE) - 1)
+        return np.array([read, shares.sum(1) * (1 - read), errors]).sum((2, 3)).T
+
+    def _log_sum(self, x):
+        return np.logaddexp.reduce(np.hstack([x, self._sinks]), axis=1, keepdims=True)
+
+    def _by_kv_head(self, x):
+        return x.reshape(-1, self._group, x.shape[1])
+
+
+def choose_bar(ladder, most_rows):
+    rows, _, errors = ladder.T
+    best = np.argmin((errors + 6e-7 * rows)[:4])
+    return next((bar for bar, n in zip(BARS[best:], rows[best:], strict=True) if n <= most_rows), BARS[-1])
 
 
 def span_grades(q, keys, echo, *, scale):
@@ -91,14 +152,14 @@ def span_grades(q, keys, echo, *, scale):
     return shares.reshape(keys.shape[1], -1, len(codes)).max(1) + is_echo
 
 
-def need(lost):
-    """From the share of a head's attention that went to candidates that are not selected."""
-    return 0.05 + np.sqrt(lost)
+def _half(x):
+    return x.astype(np.float16).astype(np.float64)
 
 
-def scout_grades(guesses, held_logits):
-    """The logarithm of a guessed share of the held rows' attention, from -12 to 4. Other rows' logits are -inf."""
-    return np.clip(guesses - np.logaddexp.reduce(held_logits, axis=1)[:, None], -12, 4 - 1 / 16)
+def _rough(x):
+    """What a block's logits come to, if exp runs straight from one power of two to the next below the best."""
+    bits = (np.maximum(x, -1e30) - np.maximum(x.max(1, keepdims=True), -1e30)) / np.log(2) % 1
+    return x + np.log1p(bits) - bits * np.log(2)
 
 
 def _normalized(x):
@@ -119,45 +180,3 @@ def assert_best(rows, z, k, tolerance):
         assert chosen.min() >= 0
         assert chosen.max() < len(score)
         assert score[chosen].min() >= np.delete(score, chosen).max(initial=-np.inf) - tolerance
-
-
-def assert_best_guesses(
-    q,
-    keys,
-    n_coded,
-    n_candidates,
-    held,
-    found,
-    *,
-    n_scout,
-    scale,
-    softcap=0.0,
-    sinks=None,
-    coded=None,
-    share=1,
-    cuda=False,
-):
-    """One bar parts the rows `found` from the other candidates, in all heads. Both masks are [KV heads][rows].
-
-    The codes are those of the first `n_coded` rows of `coded`, which are the keys unless given. `share` is the layer's
-    need over the mean layer's.
-    """
-    assert not (found & held).any()
-    coded = keys if coded is None else coded
-    guesses, hopes, units = scout_guesses(q, coded[:n_coded], n_candidates, scale=scale, softcap=softcap, cuda=cuda)
-    x = logits(q[None], keys[: held.shape[1]], scale, softcap)[0]
-    x = np.where(np.repeat(held, len(q) // len(held), axis=0), x, -np.inf)
-    x = x if sinks is None else np.column_stack([x, sinks.ravel()])
-    guesses, hopes = scout_grades(guesses, x), scout_grades(hopes, x)
-
-    # Queries look into the blocks of the highest hopes. Those within a grade or so of the bar may go either way.
-    ranked = np.sort(hopes[:, ::256], axis=None)[::-1]
-    n_looks = round(0.135 * np.sqrt(share * hopes[:, ::256].shape[1] * max(n_scout, 256)) * len(q))
-    bar = -np.inf if cuda else max(ranked[n_looks] if n_looks < len(ranked) else -12, -12)  # CUDA looks into all
-    at_most, at_least = (
-        np.where(hopes > bar + margin, guesses, -12).reshape(len(held), -1, n_candidates).max(1)
-        for margin in (-0.13, 0.13)
-    )
-    found, passed_over = found[:, :n_candidates], ~(found | held)[:, :n_candidates]
-    # A weight may round the other way in float32.
-    assert at_most[found].min(initial=4) >= at_least[passed_over].max(initial=-12) - 0.01 - 2 * units.max()

@@ -66,7 +66,7 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     caches = dict.fromkeys(policy.cache for policy in [policies.DENSE, *chosen])
     n_ctx = _context_length(model, evaluation)
     most = max(policy.config.selected(n_ctx) for policy in chosen)
-    roomy = SfiConfig(min_selected=most, max_selected=most, scout=1)  # any scout makes room for codes
+    roomy = SfiConfig(min_selected=most, max_selected=most)
     config = ContextConfig(
         sfi=roomy, n_threads=evaluation.threads, n_outputs=SCORED_BATCH, on_gpu=evaluation.gpu_layers != 0
     )

@@ -25,10 +25,13 @@ template <class Half, class Whole> Half half(Whole whole, int i) {
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
 #undef _mm512_cvtepi8_epi32
 #define _mm512_cvtepi32_ps(x) SFI_BY_HALVES(simde__m512, _mm256_cvtepi32_ps, __m256i, x)
 #define _mm512_cvtps_epi32(x) SFI_BY_HALVES(simde__m512i, _mm256_cvtps_epi32, __m256, x)
 #define _mm512_cvtph_ps(x) SFI_BY_HALVES(simde__m512, _mm256_cvtph_ps, __m128i, x)
+#define _mm512_cvtps_ph(x, mode)                                                                                       \
+    join<__m256i>(_mm256_cvtps_ph(half<__m256>(x, 0), mode), _mm256_cvtps_ph(half<__m256>(x, 1), mode))
 #define _mm512_cvtepi8_epi32(x) join<simde__m512i>(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))
 
 // Its alias for this one has the wrong number of arguments.
@@ -37,10 +40,10 @@ template <class Half, class Whole> Half half(Whole whole, int i) {
 
 // With SFI_EMULATE_VNNI, the code for VNNI runs too.
 #if defined(SFI_EMULATE_VNNI)
-template <class A, class B> simde__m512i add_dots(simde__m512i sums, simde__m512i a, simde__m512i b) {
+template <class A, class B, class Vector> Vector add_dots(Vector sums, Vector a, Vector b) {
     constexpr int kCount = sizeof a / sizeof(A);
 
-    uint32_t lanes[16];
+    uint32_t lanes[sizeof a / 4];
     A        left[kCount];
     B        right[kCount];
     std::memcpy(lanes, &sums, sizeof sums);
@@ -57,7 +60,12 @@ template <class A, class B> simde__m512i add_dots(simde__m512i sums, simde__m512
 #undef _mm512_dpwssd_epi32
 #define _mm512_dpbusd_epi32 add_dots<uint8_t, int8_t>
 #define _mm512_dpwssd_epi32 add_dots<int16_t, int16_t>
+#undef _mm256_dpbusd_epi32
+#undef _mm256_dpwssd_epi32
+#define _mm256_dpbusd_epi32 add_dots<uint8_t, int8_t>
+#define _mm256_dpwssd_epi32 add_dots<int16_t, int16_t>
 #define __AVX512VNNI__ 1
+#define __AVX512VL__ 1
 #endif
 
 #include "cpu/simd-avx512.h"

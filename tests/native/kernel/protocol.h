@@ -1,6 +1,6 @@
 // What a runner and tests/support/kernel_runner.py say to each other: arrays of bytes, each behind its size.
 // The runner sends its kernel's name. Then, for each call, it gets a Request and sends the output and the slots.
-// For a layer with codes it also sends the rows found, the needs and the count of rows read, and for a step that
+// For a layer with codes it also sends the rows found, the ladder and the count of rows read, and for a step that
 // watches rows, its peaks.
 #pragma once
 

@@ -2,12 +2,14 @@
 // The layer's state lasts from one call to the next. With an argument, it runs the weights' product instead.
 #include "cpu/attend.h"
 #include "cpu/product.h"
+#include "cpu/simd.h"
 #include "cpu/waiting.h"
 #include "lockstep.h"
 #include "protocol.h"
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <thread>
 #include <vector>
 
@@ -65,24 +67,31 @@ template <class F> void run(int n_threads, size_t work_size, F f) {
     }
 }
 
-// Each request is the type, rows, columns, tokens and threads; the weights; and the tokens.
+// Each request is the type, rows, columns, tokens, threads, experts and uses; the weights; x; and any choices.
 void serve_products() {
+#if defined(SFI_SIMD_X86)
     for (Bytes header; !(header = receive()).empty();) {
-        int32_t n[5];
+        int32_t n[7];
         std::memcpy(n, header.data(), sizeof n);
-        const Bytes weights = receive(), x = receive();
+        const Bytes weights = receive(), x = receive(), choices = receive();
 
-        std::vector<float>      out(size_t(n[1]) * n[3]);
-        const sfi::cpu::Product p{sfi::cpu::WeightType(n[0]),
-                                  n[1],
-                                  n[2],
-                                  n[3],
-                                  weights.data(),
-                                  reinterpret_cast<const float *>(x.data()),
-                                  out.data()};
+        std::vector<float> out(size_t(n[1]) * n[3] * n[6], NAN);
+        sfi::cpu::Product  p{sfi::cpu::WeightType(n[0]),
+                             n[1],
+                             n[2],
+                             n[3],
+                             weights.data(),
+                             reinterpret_cast<const float *>(x.data()),
+                             out.data(),
+                             {}};
+        if (!choices.empty()) {
+            p.experts = {n[5], n[6], x.size() == sizeof(float) * n[2] * n[3],
+                         reinterpret_cast<const int32_t *>(choices.data()), choices.size() / sizeof(int32_t) / n[3]};
+        }
         run(n[4], product_work_size(p, n[4]), [&](const auto & team, void * work) { product(p, team, work); });
         send(out.data(), out.size() * sizeof(float));
     }
+#endif
 }
 
 void serve_attention() {
@@ -109,7 +118,7 @@ void serve_attention() {
         if (s.has_codes) {
             const sfi::ScoutState scout = sfi::LayerState(s, state.data()).scout;
             send(scout.found, s.n_head_kv * scout.n_words * sizeof(uint64_t));
-            send(scout.need, s.n_head * sizeof(float));
+            send(scout.ladder, sfi::kRungs * sizeof *scout.ladder);
             send(scout.n_read, sizeof *scout.n_read);
         }
         if (p.step && p.step->watch_end > 0) {
