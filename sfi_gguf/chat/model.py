@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import os
 import weakref
@@ -37,6 +36,7 @@ from sfi_gguf.models.advice import advice_for
 from sfi_gguf.models.locate import presets_of
 from sfi_gguf.models.presets import Presets
 from sfi_gguf.policy import SfiConfig
+from sfi_gguf.threads import to_thread
 
 _log = logging.getLogger("sfi_gguf")
 _log.addHandler(logging.NullHandler())  # or Python would print our warnings
@@ -103,17 +103,18 @@ class Model:
             _log.warning("%s", notice)
 
         weights_hash = fingerprint(self.path)  # now, since the file may be replaced while the model is open
-        with ExitStack() as undo, backend.logged():
-            weights = Weights(self.path, n_gpu_layers=self.n_gpu_layers, paged=capacity.paged)
-            undo.callback(weights.close)
-            template = Template(weights, chat_template)
-            undo.pop_all()
-        slots = Slots(weights, replace(config, on_gpu=self.n_gpu_layers > 0), capacity)
         cache = None if cache_dir is None else PromptCache(cache_dir, cache_bytes)
         if cache:
             cache.tidy()
         store = KvStore(self.name, weights_hash, capacity.smallest, rope, cache)
-        self._responder = Responder(weights, template, Pool(slots, store, capacity), presets)
+        with ExitStack() as undo, backend.logged():
+            weights = Weights(self.path, n_gpu_layers=self.n_gpu_layers, paged=capacity.paged)
+            undo.callback(weights.close)
+            template = Template(weights, chat_template)
+            undo.callback(template.close)
+            slots = Slots(weights, replace(config, on_gpu=self.n_gpu_layers > 0), capacity)
+            self._responder = Responder(weights, template, Pool(slots, store, capacity), presets)
+            undo.pop_all()
         self._worker = self._responder.worker
         weakref.finalize(self, self._worker.close)  # also at exit, while the worker can still run
 
@@ -168,7 +169,7 @@ class Model:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self.close)
+        await to_thread(self.close)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, n_ctx={self.n_ctx})"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ from sfi_gguf.chat.events import Message, Result
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.reply import Channel, Progress, Reply
 from sfi_gguf.chat.typed import functions_of
+from sfi_gguf.threads import start_daemon
 
 MAX_ROUNDS = 20  # of calls; then the model has to answer
 
@@ -28,7 +28,11 @@ class ToolLoop(Channel):
         self._options = options
         self._go_on = go_on
         self._tell = tell
-        threading.Thread(target=self._serve, name="sfi-gguf tools", daemon=True).start()
+        try:
+            start_daemon(self._serve, "sfi-gguf tools")
+        except BaseException:
+            first.cancel()
+            raise
 
     def cancel(self) -> None:
         super().cancel()

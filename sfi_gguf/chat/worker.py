@@ -17,6 +17,7 @@ from sfi_gguf.chat.reply import Channel, check_process
 from sfi_gguf.engine import backend
 from sfi_gguf.engine.context import Cancel
 from sfi_gguf.errors import ModelError
+from sfi_gguf.threads import start_daemon
 
 T = TypeVar("T")
 
@@ -38,8 +39,7 @@ class Worker:
         self._closed = False
         self._process = os.getpid()
         # A daemon, because Python waits for other threads before it runs the finalizer that ends this one.
-        self._thread = threading.Thread(target=self._serve, name="sfi-gguf", daemon=True)
-        self._thread.start()
+        self._thread = start_daemon(self._serve, "sfi-gguf")
 
     def stream(self, write: Callable[[Channel], Result]) -> Channel:
         check_process(self._process)

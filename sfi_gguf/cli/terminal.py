@@ -78,13 +78,19 @@ def _line(text: str) -> str:
     return printable(text).replace("\n", " ").encode(errors="backslashreplace").decode()
 
 
-@contextmanager
-def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    """Gives `show(label, share done)`. The bar is on stderr, and only on a terminal."""
+def new_bar(**settings: Any) -> Any:
+    """On stderr, and only on a terminal. Each update may redraw it, so it needs no thread to watch it."""
     from tqdm import tqdm
 
+    tqdm.monitor_interval = 0
+    return tqdm(leave=False, disable=None, miniters=0, **settings)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
+    """Gives `show(label, share done)`."""
     layout = "{desc:<42.42} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    with tqdm(total=1000, leave=False, disable=None, bar_format=layout, smoothing=0, miniters=0) as bar:
+    with new_bar(total=1000, bar_format=layout, smoothing=0) as bar:
 
         def show(label: str, share: float) -> None:
             bar.set_description_str(label, refresh=False)
@@ -119,14 +125,12 @@ def notices_shown() -> Iterator[None]:
 @contextmanager
 def download_bar() -> Iterator[Callable[[int, int], None]]:
     """Gives `show(bytes done, total)`, which draws a bar for each file."""
-    from tqdm import tqdm
-
     bar: Any = None
 
     def show(done: int, total: int) -> None:
         nonlocal bar
         if bar is None and done < total:
-            bar = tqdm(total=total, initial=done, unit="B", unit_scale=True, leave=False, disable=None)
+            bar = new_bar(total=total, initial=done, unit="B", unit_scale=True)
         elif bar is not None:
             bar.update(done - bar.n)
             if done == total:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from sfi_gguf.engine import backend
 from sfi_gguf.engine.context import Cancel
+from sfi_gguf.threads import start_daemon
 
 T = TypeVar("T")
 
@@ -36,8 +37,7 @@ class Aside:
                 future.set_exception(error)
 
         self.wait()
-        self._thread = threading.Thread(target=job, name="sfi-gguf-aside", daemon=True)
-        self._thread.start()
+        self._thread = start_daemon(job, "sfi-gguf-aside")
         while not wait([future], _POLL).done:
             if cancel.value:
                 raise Abandoned

@@ -65,6 +65,8 @@ def _bar_class(on_progress: OnProgress | None) -> Any:
     """huggingface_hub tells its progress only to a progress bar, so this one draws nothing and passes it on."""
 
     class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # no thread
+
         def __init__(self, *, total: int | None = None, initial: int = 0, **_: Any) -> None:
             super().__init__(total=total, disable=True)
             self._written = self._received = initial

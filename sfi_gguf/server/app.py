@@ -1,6 +1,5 @@
 """Puts the protocols' routes behind the same rules."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -21,6 +20,7 @@ from sfi_gguf.server.journal import log_refusal
 from sfi_gguf.server.protocols import anthropic, llama, ollama, openai, responses
 from sfi_gguf.server.routes import Route, parse
 from sfi_gguf.server.service import Plan, Service
+from sfi_gguf.threads import to_thread
 
 _SCHEMAS = "#/components/schemas/{model}"
 _PROTOCOLS = {"OpenAI": (openai, responses), "Anthropic": (anthropic,), "Ollama": (ollama,), "llama-server": (llama,)}
@@ -84,7 +84,7 @@ def _endpoint(route: Route, service: Service, jobs: Jobs) -> Callable[[Request],
 
     async def endpoint(request: Request) -> Response:
         check_key(request.headers, settings.api_key)
-        made = await asyncio.to_thread(handle, await read_body(request) if route.takes else b"", request.path_params)
+        made = await to_thread(handle, await read_body(request) if route.takes else b"", request.path_params)
         if isinstance(made, Plan):
             return (Streamed if made.stream else Whole)(jobs.add(made.work), made, settings)
         return made

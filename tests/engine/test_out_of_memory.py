@@ -3,11 +3,14 @@
 import ctypes
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
+from tqdm import tqdm
 
 import sfi_gguf
+from sfi_gguf.cli.main import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on addresses, and glibc's heap")
 
@@ -38,6 +41,44 @@ def test_any_cap_gives_an_error_that_names_memory_and_the_chat_goes_on(tiny):
     assert n_messages == "2"
     assert all("memory" in error.lower() for error in errors), errors
     assert {"ModelError", "DecodeError"} <= {error.split()[0] for error in errors}  # a context, and then its threads
+
+
+def refuse_threads(monkeypatch, *, but=()):
+    """As Python does where there is no room for a stack."""
+
+    def start(thread, start=threading.Thread.start):
+        if thread.name not in but:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+
+
+def test_so_does_a_thread_that_cannot_start(tiny, monkeypatch):
+    def weather(city: str) -> str:
+        return city
+
+    with sfi_gguf.Model(tiny(), n_threads=1) as model:
+        chat = sfi_gguf.Conversation(model, max_tokens=2)
+        refuse_threads(monkeypatch)
+        for attempt in (
+            lambda: sfi_gguf.Model(tiny(), n_threads=1),
+            lambda: chat.ask("the cat"),
+            lambda: chat.ask("the cat", tools=[weather]),
+        ):
+            with pytest.raises(sfi_gguf.ModelError, match="memory"):
+                attempt()
+        monkeypatch.undo()
+        chat.ask("the cat")
+        assert len(chat.messages) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_reading_bar_needs_no_thread(tiny, monkeypatch):
+    refuse_threads(monkeypatch, but=("sfi-gguf", "sfi-gguf-aside"))
+    monkeypatch.setattr(tqdm, "monitor", None)
+    monkeypatch.setattr(tqdm, "monitor_interval", 10)  # as in a new process
+    assert main(["chat", str(tiny()), "-t", "1", "-n", "1", "--no-cache", "-p", "the cat " * 100]) == 0
 
 
 def test_a_freed_buffer_goes_back_to_the_system():

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from sfi_gguf.chat.events import Reasoning, Result, Text
 from sfi_gguf.chat.reply import Reply
 from sfi_gguf.cli.repl.screen import PlainText, StyledText
-from sfi_gguf.cli.terminal import note, styled_console
+from sfi_gguf.cli.terminal import new_bar, note, styled_console
 
 _WORTH_A_BAR = 128  # tokens
 _ENDINGS = {
@@ -33,7 +33,7 @@ class ReadingBar:
             if not sys.stderr.isatty():
                 note(f"reading {total:,} tokens")
             layout = "reading {n:,}/{total:,} tokens |{bar}| {desc}"
-            self._bar = tqdm(total=total, leave=False, disable=None, bar_format=layout, dynamic_ncols=True, miniters=0)
+            self._bar = new_bar(total=total, bar_format=layout, dynamic_ncols=True)
         elif done == total:
             self.close()
         elif done and self._bar is not None:

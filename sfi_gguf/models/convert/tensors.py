@@ -17,6 +17,7 @@ from sfi_gguf.models.convert import quants
 from sfi_gguf.models.convert.architecture import Architecture, Weight
 from sfi_gguf.models.convert.checkpoint import Tensor
 from sfi_gguf.models.progress import OnProgress
+from sfi_gguf.threads import starting
 
 _CHUNK_VALUES = 1 << 18  # Ctrl-C waits for one chunk
 
@@ -86,7 +87,8 @@ def _quantized(
 
     pending: deque[Future[NDArray[np.uint8] | None]] = deque()
     for rows in chunks:
-        pending.append(pool.submit(quantize, rows, kind))
+        with starting():
+            pending.append(pool.submit(quantize, rows, kind))
         if len(pending) > n_ahead:
             yield pending.popleft().result()
     while pending:

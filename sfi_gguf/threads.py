@@ -1,0 +1,37 @@
+"""Starting threads. Python raises a bare RuntimeError where there is no room for a stack."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from sfi_gguf.errors import ModelError
+
+T = TypeVar("T")
+
+
+@contextmanager
+def starting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if str(error) != "can't start new thread":
+            raise
+        raise ModelError(
+            "there is no memory for another thread, or there are too many; close other programs, or raise the limit"
+        ) from error
+
+
+def start_daemon(target: Callable[[], object], name: str) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    with starting():
+        thread.start()
+    return thread
+
+
+async def to_thread(function: Callable[..., T], *args: object, **keywords: object) -> T:
+    with starting():
+        return await asyncio.to_thread(function, *args, **keywords)
