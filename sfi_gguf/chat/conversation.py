@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import copy
 import logging
@@ -22,7 +21,7 @@ from sfi_gguf.chat import storage
 from sfi_gguf.chat.attachments import Attachments, attach
 from sfi_gguf.chat.document import Document, File, checked_documents, read_files
 from sfi_gguf.chat.events import Message, Result
-from sfi_gguf.chat.marks import texts_of
+from sfi_gguf.chat.marks import marks_of, texts_of
 from sfi_gguf.chat.messages import checked_messages, joined
 from sfi_gguf.chat.model import Model, responder_of
 from sfi_gguf.chat.options import Options, checked
@@ -32,6 +31,7 @@ from sfi_gguf.chat.tool_loop import ToolLoop
 from sfi_gguf.chat.typed import functions_of
 from sfi_gguf.errors import InputError, ModelError, SfiError
 from sfi_gguf.kv import kv_file
+from sfi_gguf.threads import to_thread
 
 _log = logging.getLogger("sfi_gguf")
 _SETTLE = 5.0  # seconds to wait for a cancelled reply to end
@@ -202,7 +202,7 @@ class Conversation:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self.close)
+        await to_thread(self.close)
 
     def _settle(self) -> None:
         for channel in self._channels.copy():
@@ -294,7 +294,7 @@ def texts_in(conversation: Conversation) -> set[str]:
 def forget_cached(conversation: Conversation, marks: frozenset[str]) -> None:
     """`Responder.forget`, once the model has stored what it is storing. This does not wait."""
     responder = responder_of(conversation.model)
-    responder.worker.post(partial(responder.forget, marks))
+    responder.worker.post(partial(responder.forget, marks, marks_of(texts_in(conversation))))
 
 
 def _remove(path: Path) -> None:

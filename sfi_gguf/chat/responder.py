@@ -75,6 +75,7 @@ class Responder:
         self.template = template
         self._last_used: Slot | None = None  # from the start of a reply until it has been tidied up
         self._last_offered: Slot | None = None  # from then until the next reply
+        self._forgotten = frozenset[str]()  # the marks that were deleted since the last reply started
         self.worker = Worker(tidy=self._tidy, finish=self._close, hurry=pool.store.hurry)
         self._guests = Guests(self.worker, pool.slots.fits_beside_busy)
 
@@ -156,7 +157,7 @@ class Responder:
                 return UNSTARTED
             slot.marks = task.marks()
             if not as_guest:
-                self._last_used = slot
+                self._last_used, self._forgotten = slot, frozenset()
             if sfi:
                 slot.context.configure(sfi)
             starts_turn = not task.messages or task.messages[-1]["role"] != "tool"
@@ -193,11 +194,16 @@ class Responder:
             self.pool.store.save(path, slot)
         return bool(slot.context.tokens)
 
-    def forget(self, marks: frozenset[str]) -> None:
-        """Takes these texts out of the prompt cache. If the last context is free of them, it fills the gap."""
+    def forget(self, marks: frozenset[str], staying: frozenset[str]) -> None:
+        """Takes these texts out of the prompt cache, and keeps out a reply with them that is not stored yet.
+
+        If the last context holds only what is `staying`, it fills the gap.
+        """
         if marks and self.pool.store.cache:
+            self.pool.slots.aside.wait()
+            self._forgotten |= marks
             self.pool.store.cache.forget(marks)
-            if (slot := self._last_offered) and slot in self.pool.slots.all and marks.isdisjoint(slot.marks):
+            if (slot := self._last_offered) and slot in self.pool.slots.all and slot.marks <= staying:
                 self.pool.store.offer(slot)
 
     def release(self, state: ConversationState) -> None:
@@ -206,7 +212,7 @@ class Responder:
     def _tidy(self) -> None:
         self._guests.finish()
         slot, self._last_used = self._last_used, None
-        if slot and slot in self.pool.slots.all:
+        if slot and slot in self.pool.slots.all and self._forgotten.isdisjoint(slot.marks):
             self.pool.store.offer(slot)
             self._last_offered = slot
 

@@ -232,6 +232,24 @@ def test_so_is_a_file_that_is_dropped_after_its_reading_was_stopped(keys, holder
     assert holders() == {".sfi-kv"}
 
 
+def test_a_second_deletion_does_not_bring_the_first_back(keys, holders):
+    keys("/read diary", "Why?", "/undo", "/read manual", "/files clear")
+    assert holders() == set()
+
+
+def test_nor_a_chat_that_another_run_has_deleted(keys, holders, monkeypatch):
+    from sfi_gguf.cli.repl.session import Session
+
+    def clear_and_remove(session, clear=Session.clear):
+        clear(session)
+        session.conversation.model.count_tokens("Once the entry is written.")
+        assert main(["rm", *names()]) == 0
+
+    monkeypatch.setattr(Session, "clear", clear_and_remove)
+    keys("/read diary", "Why?", "/clear", "/read manual", "/files clear")
+    assert holders() == set()
+
+
 @pytest.mark.parametrize("command", ["/regen", "/edit How?", "/continue", "Two\n/undo"])
 def test_a_document_that_stays_in_the_chat_stays_in_the_prompt_cache(chat, tmp_path, command):
     model = write_script_model(tmp_path / "m.gguf", list("一二三"), CHAT_TEMPLATE)
