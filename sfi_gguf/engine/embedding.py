@@ -34,18 +34,18 @@ class Embedder:
             self.close()
             raise
 
-    def embed(self, text: str, *, truncate: bool = False) -> tuple[npt.NDArray[np.float32], int]:
-        """The vector, which is not normalized, and the number of tokens."""
+    def embed(self, text: str, *, truncate: bool = False) -> tuple[npt.NDArray[np.float32], int, bool]:
+        """The vector, which is not normalized, the number of tokens, and whether the text was cut."""
         with self._lock, backend.logged():
             if not (context := self._context):
                 raise ModelError("the embedding model is closed")
-            tokens = self._tokens(text, truncate)
+            tokens, is_cut = self._tokens(text, truncate)
             if not tokens:
-                return np.zeros(self.width, np.float32), 0
+                return np.zeros(self.width, np.float32), 0, is_cut
             context.clear()
             context.decode(tokens, all_logits=True)  # pooling needs every token's output
             vector = llama_cpp.llama_get_embeddings_seq(context.ctx, 0)
-            return np.ctypeslib.as_array(vector, (self.width,)).copy(), len(tokens)
+            return np.ctypeslib.as_array(vector, (self.width,)).copy(), len(tokens), is_cut
 
     def close(self) -> None:
         with self._lock:
@@ -64,18 +64,19 @@ class Embedder:
         if pooling in (llama_cpp.LLAMA_POOLING_TYPE_NONE, llama_cpp.LLAMA_POOLING_TYPE_RANK):
             raise ModelError(f"{self.path} is not an embedding model; give one, such as nomic-embed-text")
 
-    def _tokens(self, text: str, truncate: bool) -> list[int]:
+    def _tokens(self, text: str, truncate: bool) -> tuple[list[int], bool]:
         start = text[: self.n_ctx * _CHARACTERS]
         data = start.encode(errors="replace")
         room = (llama_cpp.llama_token * (3 * len(data) + 8))()
         tokens: list[int] = room[
             : llama_cpp.llama_tokenize(self._weights.vocab, data, len(data), room, len(room), True, False)
         ]
-        if not truncate and (len(tokens) > self.n_ctx or start != text):
+        is_cut = len(tokens) > self.n_ctx or start != text
+        if is_cut and not truncate:
             n_tokens = max(len(tokens) * len(text) // len(start), self.n_ctx + 1)
-            message = f"an input is {n_tokens:,} tokens, and the embedding model takes {self.n_ctx:,}; split it"
+            message = f"an input is {n_tokens:,} tokens, and the server embeds at most {self.n_ctx:,}; split it"
             raise ContextError(message, n_tokens, self.n_ctx)
         if len(tokens) > self.n_ctx:
             closing = tokens[-1:] if self._weights.is_control(tokens[-1]) else []
             tokens = tokens[: self.n_ctx - len(closing)] + closing
-        return tokens
+        return tokens, is_cut

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -24,9 +23,10 @@ from sfi_gguf.chat.reply import Reply
 from sfi_gguf.engine.embedding import Embedder
 from sfi_gguf.errors import InputError
 from sfi_gguf.server.answers import Answer, Json
-from sfi_gguf.server.errors import ApiError, invalid, shutting_down
+from sfi_gguf.server.errors import ApiError, invalid, log, shutting_down
 from sfi_gguf.server.jobs import Emit, Work
 from sfi_gguf.server.settings import Settings
+from sfi_gguf.threads import to_thread
 
 SEEDS = 2**32 - 1  # OpenAI's have 64 bits
 MAX_REPLIES = 128  # of one request
@@ -103,14 +103,21 @@ class Service:
             raise invalid("dimensions", f"it must be from 1 to {embedder.width}")
 
         async def work(emit: Emit) -> tuple[Vectors, int]:
-            vectors, n_tokens = [], 0
+            vectors, n_tokens, n_cut = [], 0, 0
             for text in texts:
-                vector, n = await asyncio.to_thread(embedder.embed, text, truncate=truncate)
+                vector, n, is_cut = await to_thread(embedder.embed, text, truncate=truncate)
                 vectors.append(vector[:width] / (np.linalg.norm(vector[:width]) or np.float32(1)))
-                n_tokens += n
+                n_tokens, n_cut = n_tokens + n, n_cut + is_cut
+            if n_cut:
+                limit = f"{embedder.n_ctx:,}"
+                log.warning("an embedding request had %d of its %d inputs cut to %s tokens", n_cut, len(texts), limit)
             return vectors, n_tokens
 
         return Plan(work, lambda outcome: whole(*outcome))
+
+    def forget(self, marks: frozenset[str], *, staying: frozenset[str]) -> None:
+        """Takes texts out of the prompt cache, but for those that are `staying`."""
+        self._responder.worker.call(partial(self._responder.forget, marks - staying, staying))
 
     def prompt(self, ask: Ask) -> Prompt:
         render = partial(self._responder.render, checked_messages(ask.messages), checked(ask.options))

@@ -12,11 +12,13 @@ import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
-from server_tools import CALLS, CHAT, CITY, TEXT, TOOLS, Spy, events_of, serving, user
+from server_tools import CALLS, CHAT, CITY, TEXT, TOOLS, Spy, events_of, serving, user, wait_until
 from wired_models import MARKERS
 
 from sfi_gguf import Model, ModelError
+from sfi_gguf.chat.guests import Guests
 from sfi_gguf.engine.embedding import Embedder
+from sfi_gguf.kv import kv_file
 from sfi_gguf.server.protocols import store
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -102,6 +104,49 @@ def test_the_store_is_bounded_and_can_be_declined(marker, monkeypatch):
     monkeypatch.setattr(store, "MAX_BYTES", 5000)
     with pytest.raises(openai.NotFoundError):
         responses.retrieve(responses.create(model="", input="a" * 5000, max_output_tokens=1).id)
+
+
+@pytest.fixture
+def caching(marker_model, tmp_path, monkeypatch):
+    """A server's responses, with a prompt cache in `tmp_path`."""
+    monkeypatch.setattr(kv_file, "KEEP_FREE", 0)
+    with Model(marker_model.path, n_ctx=8192, n_threads=1, cache_dir=tmp_path) as model, serving(model) as server:
+        yield server
+
+
+def entries(server, folder):
+    """Once all that earlier requests store is stored: a short reply waits for that."""
+    server.chat("Hi")
+    return set(folder.glob("*.sfi-kv"))
+
+
+@either_way
+@pytest.mark.parametrize("place", ["input", "instructions", "file"])
+def test_a_deleted_response_leaves_the_prompt_cache_unless_another_holds_its_text(caching, tmp_path, stream, place):
+    diary, responses = "It rained. " * 110, gpt(caching).responses
+    file = {"type": "input_file", "filename": "diary", "file_data": base64.b64encode(diary.encode()).decode()}
+    fields = {"input": {"input": diary}, "instructions": {"instructions": diary, "input": "Why?"}}
+    fields = fields.get(place, {"input": user([file])}) | {"max_output_tokens": 2}
+    respond(caching, False, input=B + "A manual. " * 120, max_output_tokens=1)
+    others = entries(caching, tmp_path)
+    first, second = (responses.create(model="", stream=stream, **fields) for _ in range(2))
+    first, second = (list(each)[-1].response if stream else each for each in (first, second))
+    responses.delete(first.id)
+    assert len(entries(caching, tmp_path)) == len(others) + 1 == 2
+    responses.delete(second.id)
+    assert set(tmp_path.iterdir()) == others
+
+
+def test_so_does_one_that_is_deleted_before_its_entry_is_written(caching, tmp_path, monkeypatch):
+    def run_an_errand_first(guests, finish=Guests.finish):
+        """As happens between the steps of a short reply that is still being written."""
+        monkeypatch.setattr(Guests, "finish", finish)
+        wait_until(lambda: guests._worker.run_errands() or deleted)
+
+    deleted, responses = [], gpt(caching).responses
+    monkeypatch.setattr(Guests, "finish", run_an_errand_first)
+    deleted.append(responses.delete(responses.create(model="", input="It rained. " * 110, max_output_tokens=1).id))
+    assert entries(caching, tmp_path) == set()
 
 
 @either_way
@@ -202,6 +247,18 @@ def test_embeddings(marker, agent, tiny):
     assert agent.ask("/v1/embeddings", {"input": "a"}).refusal == (400, "no_embedding_model")
     with pytest.raises(ModelError, match="not an embedding model"):
         Embedder(tiny(), 1)
+
+
+def test_an_input_is_cut_only_as_truncate_says_and_the_log_tells(marker, caplog):
+    assert marker.ask("/api/embed", {"input": [A, "a" * 2040]}).status == 200
+    refusal = marker.ask("/api/embed", {"input": "a" * 3000, "truncate": False})
+    assert (refusal.status, "the server embeds at most 2,048" in refusal.json["error"]) == (400, True)
+    assert "cut" not in caplog.text
+    assert marker.ask("/api/embed", {"input": ["a" * 3000, A, "b" * 3000]}).status == 200
+    assert marker.ask("/api/embeddings", {"prompt": "a" * 3000}).status == 200
+    assert [message for message in caplog.messages if "cut" in message] == [
+        f"an embedding request had {share} inputs cut to 2,048 tokens" for share in ("2 of its 3", "1 of its 1")
+    ]
 
 
 def test_several_choices_with_logprobs_and_a_bias(marker):

@@ -12,6 +12,7 @@ from typing import Literal
 from pydantic import BaseModel, TypeAdapter
 
 from sfi_gguf.chat.events import Reasoning, Result, Text, ToolCallPart
+from sfi_gguf.chat.marks import marks_of, texts_of
 from sfi_gguf.chat.values import json_object
 from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id
 from sfi_gguf.server.errors import ApiError, invalid
@@ -99,7 +100,7 @@ class ResponsesRequest(shared.Sampling, shared.Thinking):
 
 class ResponsesAnswer(BlockAnswer):
     def __init__(
-        self, model_name: str, request: ResponsesRequest, toolbox: Toolbox, keep: Callable[[Json], None]
+        self, model_name: str, request: ResponsesRequest, toolbox: Toolbox, keep: Callable[[Json, Result], None]
     ) -> None:
         super().__init__()
         self._toolbox, self._keep = toolbox, keep
@@ -122,7 +123,7 @@ class ResponsesAnswer(BlockAnswer):
         response = self._response | {"status": "completed", "output": output, "usage": usage} | extras(result)
         if result.finish_reason in ("length", "context"):
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
-        self._keep(response)
+        self._keep(response, result)
         return response
 
     def start(self, headers: Mapping[str, str]) -> list[Json]:
@@ -204,16 +205,20 @@ def routes(service: Service) -> list[Route]:
         toolbox, messages = Toolbox([*body.tools, *added]), first + messages_of(history, files)
         ask = Ask(options=body.options(service, toolbox), messages=messages, documents=files.documents)
 
-        def keep(response: Json) -> None:
+        def keep(response: Json, result: Result) -> None:
             if body.store:
-                store.put(response, [item.model_dump(by_alias=True) for item in history])
+                marks = marks_of(filter(None, [*texts_of(messages, files.documents), result.text, result.reasoning]))
+                store.put(response, [item.model_dump(by_alias=True) for item in history], marks)
 
         return service.reply(ask, ResponsesAnswer(service.name, body, toolbox, keep), stream=body.stream)
 
     def retrieve(name: str, *, remove: bool = False) -> Json:
         if not (stored := store.get(name, remove=remove)):
             raise ApiError(404, "response_not_found", "The response is not stored, or no longer.")
-        return {"id": name, "object": "response", "deleted": True} if remove else stored.response
+        if not remove:
+            return stored.response
+        service.forget(stored.marks, staying=store.marks())
+        return {"id": name, "object": "response", "deleted": True}
 
     return [
         Route("POST", "/v1/responses", create, ResponsesRequest),

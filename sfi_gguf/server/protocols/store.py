@@ -15,6 +15,7 @@ class Stored(NamedTuple):
     response: Json
     items: list[Json]  # its whole history, and then its output
     n_bytes: int
+    marks: frozenset[str]  # of its texts, as the prompt cache knows them
 
 
 class Store:
@@ -24,8 +25,8 @@ class Store:
         self._kept: dict[str, Stored] = {}
         self._lock = threading.Lock()
 
-    def put(self, response: Json, history: list[Json]) -> None:
-        stored = Stored(response, history + response["output"], len(compact({"": [response, history]})))
+    def put(self, response: Json, history: list[Json], marks: frozenset[str]) -> None:
+        stored = Stored(response, history + response["output"], len(compact({"": [response, history]})), marks)
         with self._lock:
             self._kept[response["id"]] = stored
             n_bytes = sum(each.n_bytes for each in self._kept.values())
@@ -37,6 +38,10 @@ class Store:
             if (stored := self._kept.pop(id, None)) and not remove:
                 self._kept[id] = stored
             return stored
+
+    def marks(self) -> frozenset[str]:
+        with self._lock:
+            return frozenset(mark for each in self._kept.values() for mark in each.marks)
 
     def outputs(self) -> dict[str, Json]:
         """Each output item by its id."""
