@@ -220,11 +220,10 @@ size_t batch_work_size(const Shape & s, int n_threads) {
 }
 
 void batch(const Params & p, const Team & team, void * memory) {
-    const int  n_tokens = p.shape.n_tokens;
-    const int  first    = p.step ? p.step->n_rows - n_tokens : 0;
-    const bool in_chunks =
-        p.shape.is_sparse() && p.step->sparse_begin < first + n_tokens && first < p.step->sparse_end;
-    const int n_chunks = in_chunks ? ceil_div(n_tokens, kChunk) : 1;
+    const int  n_tokens  = p.shape.n_tokens;
+    const int  first     = p.step ? p.step->n_rows - n_tokens : 0;
+    const bool in_chunks = p.shape.is_sparse() && p.step->sparse_begin < first + n_tokens && first < p.step->sparse_end;
+    const int  n_chunks  = in_chunks ? ceil_div(n_tokens, kChunk) : 1;
 
     for (int i = 0; i < n_chunks; ++i) {
         if (i > 0) {

@@ -126,8 +126,8 @@ class Steps {
             }
         }
         for (int i = 0; i < s_.n_tokens; ++i) {
-            const StepWork & step = *work_.steps[i];
-            const Range heads = team_.share(n_finds_ > 0 ? s_.n_head : 0); // those that this thread merges
+            const StepWork & step  = *work_.steps[i];
+            const Range      heads = team_.share(n_finds_ > 0 ? s_.n_head : 0); // those that this thread merges
             for (int head = heads.begin; head < heads.end; ++head) {
                 shift_tail(p_, step.guesses, step.partials, {n_shares_ + n_finds_, n_shares_ + 2 * n_finds_}, head);
             }
@@ -177,7 +177,8 @@ class Steps {
         const Range patches = part_of(p_.step->count_blocks() * s_.n_head_kv, job, n_parts_ * s_.n_head_kv);
         for (int at = patches.begin; at < patches.end; ++at) {
             for (int i = 0; i < s_.n_tokens; ++i) {
-                work_.steps[i]->guesses.guess(passes_[i]->params(), state_, at % s_.n_head_kv, at / s_.n_head_kv, i == 0);
+                work_.steps[i]->guesses.guess(passes_[i]->params(), state_, at % s_.n_head_kv, at / s_.n_head_kv,
+                                              i == 0);
             }
         }
     }

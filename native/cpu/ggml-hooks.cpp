@@ -3,11 +3,13 @@
 #include "attend.h"
 #include "ggml-cpu-impl.h"
 #include "op/node.h"
+#include "pace.h"
 #include "product.h"
 #include "simd.h"
 #include "waiting.h"
 
 #include <optional>
+#include <utility>
 
 namespace {
 
@@ -113,8 +115,16 @@ void ggml_sfi_wait_while(const void * word, int value, void (*relax)()) {
 void ggml_sfi_wake_waiters() { wake_waiters(); }
 
 void * ggml_sfi_get_proc_address(const char * name) {
-    if (std::strcmp(name, "ggml_sfi_kernel_name") == 0) {
-        return reinterpret_cast<void *>(kernel_name);
+    const std::pair<const char *, void *> functions[] = {
+        {"ggml_sfi_kernel_name", reinterpret_cast<void *>(kernel_name)},
+        {"ggml_sfi_takes_product", reinterpret_cast<void *>(takes_product)},
+        {"ggml_sfi_stream", reinterpret_cast<void *>(stream)},
+        {"ggml_sfi_multiply", reinterpret_cast<void *>(multiply_in_cache)},
+    };
+    for (const auto & [known, function] : functions) {
+        if (std::strcmp(name, known) == 0) {
+            return function;
+        }
     }
-    return std::strcmp(name, "ggml_sfi_takes_product") == 0 ? reinterpret_cast<void *>(takes_product) : nullptr;
+    return nullptr;
 }

@@ -109,7 +109,7 @@ struct Hidden {
     Hidden(const Step & step, const LayerState & state, int kv_head, int block) {
         // A slow step checks the scout alone.
         const bool has_held = step.kind == SFI_STEP_FAST && step.n_held > 0;
-        const auto below = [](int n) { return n <= 0 ? 0 : n >= 64 ? ~uint64_t(0) : (uint64_t(1) << n) - 1; };
+        const auto below    = [](int n) { return n <= 0 ? 0 : n >= 64 ? ~uint64_t(0) : (uint64_t(1) << n) - 1; };
         for (int i = 0, first = block * kCodeRows; i < kCodeRows / 64; ++i, first += 64) {
             words[i] = below(step.selector.n_sink - first) | ~below(step.recent_start - first) |
                        (first < step.recent_start && has_held ? state.held[kv_head * state.n_words + first / 64] : 0);

@@ -118,7 +118,8 @@ void Pass::keep_logits(const Tile & t) const {
 void Pass::hide(const Tile & t) const {
     for (int i = 0; i < t.n_padded; ++i) {
         const bool from_all = t.row[i] == Tile::kNoRow || (p_.mask && p_.mask[t.row[i]] != 0);
-        for (int head = t.heads.begin; (from_all || (t.is_echo[i] && p_.step->n_held > 0)) && head < t.heads.end; ++head) {
+        for (int head = t.heads.begin; (from_all || (t.is_echo[i] && p_.step->n_held > 0)) && head < t.heads.end;
+             ++head) {
             if (from_all || state_.holds(head, t.row[i])) {
                 for (int j = 0; j < group_; ++j) {
                     logits_of(head * n_queries_ + j)[i] = kMasked;

@@ -164,7 +164,8 @@ int Scout::find(float bar, const Partials & partials, int tail) const {
         store(weights + i, log(max(div(splat(bar), load(weights + i)), splat(1.0f))));
     }
 
-    // The mass goes into the logarithm, so that a tail of next to nothing cannot push rows that were read out of the merge.
+    // The mass goes into the logarithm, so that a tail of next to nothing cannot push rows that were read out of the
+    // merge.
     for (int j = 0, head = first_head_; j < s_.group(); ++j, ++head) {
         if (part_ == 0) {
             guesses_.total(head) = scratch_.log_masses[j];

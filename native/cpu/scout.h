@@ -36,8 +36,8 @@ float log_mass_beside_candidates(const Params & p, int head, const float * logit
 // Applies tail_shift to those of a head's parts that are its tail. They follow the ones that were read.
 void shift_tail(const Params & p, const Guesses & guesses, const Partials & partials, Range parts, int head);
 
-// A job: every n_parts-th block of one KV head, since the rows that are found come in clusters. The team must have synced
-// since the guesses were made.
+// A job: every n_parts-th block of one KV head, since the rows that are found come in clusters. The team must have
+// synced since the guesses were made.
 class Scout {
   public:
     // log_held(head) is that of the softmax over the rows that a fast step reads anyway.

@@ -55,7 +55,7 @@ cudaError_t attend(const Params & params, void * work, int n_multiprocessors, cu
 
     // A stage that this step does not need returns at once.
     const std::pair<bool, decltype(&launch_sweep)> stages[] = {
-        {true, launch_sweep}, {scouts, launch_guess}, {scouts, launch_scout},  {scouts, launch_sweep_found},
+        {true, launch_sweep}, {scouts, launch_guess},  {scouts, launch_scout},  {scouts, launch_sweep_found},
         {true, launch_merge}, {selects, launch_score}, {selects, launch_choose}};
     for (const auto & [is_used, launch_stage] : stages) {
         if (const cudaError_t error = is_used ? launch_stage(call, stream) : cudaSuccess; error != cudaSuccess) {

@@ -97,8 +97,10 @@ struct Work {
         size       = arena.size();
     }
 
-    __device__ Guess & guess_of(int head, int block) const { return guesses[head * n_blocks + block]; }
-    __device__ uint16_t * weights_of(int head, int block) const { return weights + (head * n_blocks + block) * kCodeRows; }
+    __device__ Guess &    guess_of(int head, int block) const { return guesses[head * n_blocks + block]; }
+    __device__ uint16_t * weights_of(int head, int block) const {
+        return weights + (head * n_blocks + block) * kCodeRows;
+    }
 };
 
 // Every kernel's one argument.
@@ -126,7 +128,9 @@ struct Call {
     __device__ int count_queries() const { return p.shape.group() * (1 + p.step->selector.n_pool); }
 
     // Where a KV head's query is in Work::candidates and Work::logits.
-    __device__ size_t query_index(int kv_head, int j) const { return kv_head * p.shape.group() * p.shape.max_probes() + j; }
+    __device__ size_t query_index(int kv_head, int j) const {
+        return kv_head * p.shape.group() * p.shape.max_probes() + j;
+    }
 
     __device__ float * stored_query(int at, int head) const {
         return state.queries + (size_t(at) * p.shape.n_head + head) * p.shape.d_k;

@@ -113,15 +113,16 @@ __device__ __forceinline__ void weigh(const Call & call, int head, int block, co
 
     mass = lanes_sum(mass);
     if (lane_index() == 0) {
-        call.work.guess_of(head, block) = ranks_rows ? Guess{{top, mass}, top + query.doubt, kMasked} : Guess{Softmax::empty(), top + 2.0f * query.doubt, kMasked};
+        call.work.guess_of(head, block) = ranks_rows ? Guess{{top, mass}, top + query.doubt, kMasked}
+                                                     : Guess{Softmax::empty(), top + 2.0f * query.doubt, kMasked};
     }
 }
 
 // The patches are in memory order.
 __global__ void __launch_bounds__(kWarps * kWarp, 8) guess(const Call call) {
-    const Params & p     = call.p;
-    const Shape &  s     = p.shape;
-    const int      index = int(blockIdx.x) * kWarps + warp_index();
+    const Params & p       = call.p;
+    const Shape &  s       = p.shape;
+    const int      index   = int(blockIdx.x) * kWarps + warp_index();
     const int      kv_head = index % s.n_head_kv, block = index / s.n_head_kv;
     if (!p.scouts() || block >= p.step->count_blocks()) {
         return;

@@ -163,8 +163,8 @@ __global__ void __launch_bounds__(kThreads) merge(const Call call) {
 } // namespace
 
 cudaError_t launch_merge(const Call & call, cudaStream_t stream) {
-    const Shape & s = call.p.shape;
-    const int n_selecting = s.max_selected > 0 ? s.n_head_kv * call.n_splits : 0;
+    const Shape & s           = call.p.shape;
+    const int     n_selecting = s.max_selected > 0 ? s.n_head_kv * call.n_splits : 0;
     return launch<Shared>(merge, dim3(count_output_blocks(s) + n_selecting), kThreads, call, stream);
 }
 

@@ -46,7 +46,7 @@ class RowList {
             row = i < n_cached_ ? i + n_skip_ : kHidden;
         } else if (i >= n_sink_) {
             const int echo = call_.p.step->echo[i - n_sink_];
-            row = n_packed_ > 0 && call_.held(kv_head_)[echo / kWarp] >> echo % kWarp & 1 ? kHidden : echo;
+            row            = n_packed_ > 0 && call_.held(kv_head_)[echo / kWarp] >> echo % kWarp & 1 ? kHidden : echo;
         }
         return TileRows(row);
     }
@@ -123,11 +123,11 @@ class FoundList {
     }
 
   private:
-    const Params &  p_;
-    const float * ceilings_;
-    int             kv_head_;
-    const Found * rows_;
-    int             n_rows_;
+    const Params & p_;
+    const float *  ceilings_;
+    int            kv_head_;
+    const Found *  rows_;
+    int            n_rows_;
 };
 
 } // namespace sfi::cuda

@@ -61,7 +61,7 @@ class Scout {
         for (int j = warp_index(); j < s_.group(); j += kWarps) {
             write_tail(first_head_ + j);
             if (split() == 0 && lane_index() == 0) {
-                call_.work.totals[first_head_ + j] = shared_.guessed[j];
+                call_.work.totals[first_head_ + j]   = shared_.guessed[j];
                 call_.work.ceilings[first_head_ + j] = shared_.guessed[j] + __logf(kMostBars * bar);
             }
         }
@@ -134,7 +134,7 @@ class Scout {
     __device__ __forceinline__ void get_claims(int block, float (&claims)[kRun]) const {
 #pragma unroll 4
         for (int j = 0; j < s_.group(); ++j) {
-            const float hope = call_.work.guess_of(first_head_ + j, block).hope;
+            const float hope     = call_.work.guess_of(first_head_ + j, block).hope;
             const float to_claim = __expf(fminf(hope - shared_.guessed[j], kMostLogClaim));
 
             float weights[kRun];

@@ -34,7 +34,7 @@ struct sfi_selector {
     int32_t n_queries;  // that a later one aims to hear for each KV head; fast steps make up the number
     int32_t look_ahead; // rows after a hit that share its score
     int32_t refine;     // run the published prior, fusion, Soft-NMS and head exclusivity
-    int32_t n_scout;    // the most rows that a fast step is meant to find from the keys' codes, in a layer's mean KV head
+    int32_t n_scout; // the most rows that a fast step is meant to find from the keys' codes, in a layer's mean KV head
 };
 
 // What a context is made for.
@@ -63,11 +63,13 @@ struct sfi_status {
     int64_t rows_total;     // that dense attention would have read in those steps
     int64_t state_bytes;    // at most: the packed rows, the codes, their index and the scratch
     int64_t row_bytes;      // of K and V in all global layers, for one row
+    int64_t code_bytes;     // the same for the scout's codes
     int32_t last_kind;      // of the last step
     int32_t recent_start;   // of the current selection
     int32_t scattered;      // rows are not in position order, so every step is dense
     int32_t inexact_drafts; // a batch of steps rounds otherwise than single ones
-    float found_share; // of the last slow step's attention, what a fast one would have read; negative if it is not known
+    float
+        found_share; // of the last slow step's attention, what a fast one would have read; negative if it is not known
 };
 
 // Bytes in host memory, then on GPUs.
@@ -75,6 +77,12 @@ struct sfi_footprint {
     int64_t weights[2];
     int64_t context[2]; // the caches, the compute buffers and SFI's state
     int64_t checkpoint; // the part of the caches that cannot be rewound: windows and recurrent states
+};
+
+// What a token takes, beside attention. Of experts, only those that it uses count.
+struct sfi_work {
+    int64_t weight_bytes; // that a step reads
+    int64_t operations;   // multiplications and additions, for a token of a prompt, which needs no logits
 };
 
 struct sfi_gpu {
@@ -122,6 +130,13 @@ SFI_API int32_t sfi_get_gpu(int32_t index, struct sfi_gpu * gpu);
 
 // For benchmarks: the bytes a second that the first of them reads from its memory, or 0.
 SFI_API double sfi_measure_gpu_bandwidth(void);
+
+// For benchmarks, on this thread: the fastest loops that the CPU op's instructions allow. One reads memory, and the
+// other multiplies bytes in L1 and returns its number of operations.
+SFI_API void    sfi_stream(const void * bytes, int64_t size);
+SFI_API int64_t sfi_multiply(int32_t n_rounds);
+
+SFI_API void sfi_get_work(const struct llama_model * model, struct sfi_work * work);
 
 // llama_decode and llama_synchronize, for any context. The threads last, and running out of memory is a status.
 SFI_API int32_t sfi_decode(struct llama_context * ctx, const struct llama_batch * batch);
@@ -178,7 +193,8 @@ SFI_API void sfi_get_step(struct llama_context * ctx, void * step);
 SFI_API int32_t sfi_get_selected(struct llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows);
 
 // The same for the rows that the last fast step scouted, ascending, with its bar.
-SFI_API int32_t sfi_get_scouted(struct llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows, float * bar);
+SFI_API int32_t sfi_get_scouted(struct llama_context * ctx, int32_t layer, int32_t kv_head, int32_t * rows,
+                                float * bar);
 
 #ifdef __cplusplus
 }

@@ -33,9 +33,10 @@ constexpr float kFlashTolerance = 0.015f, kQuantizedFlashTolerance = 0.05f;
 
 // The two ops round differently, so a near tie must not decide a selection. Each of two topics has its own rows,
 // whose logits stand far above the noise for a query on that topic. Look-ahead adds the row after each.
-constexpr int   kTopics = 2, kNoTopic = -1;
+// A topic has one channel in kTopicStride, since two bits cannot show how far a single one stands out.
+constexpr int   kTopics = 2, kNoTopic = -1, kTopicStride = 4;
 constexpr int   kTopicRows = 15, kTopicSpacing = 12, kSelected = 2 * kTopicRows;
-constexpr float kTopicKey = 4.0f, kTopicLogit = 12.0f;
+constexpr float kTopicKey = 1.0f, kTopicLogit = 12.0f;
 
 // The topics share every other row, so that a refresh keeps half of the slots.
 int topic_row(int topic, int kv_head, int i) { return 10 + 3 * kv_head + kTopicSpacing * i + 6 * topic * (i % 2); }
@@ -75,14 +76,16 @@ class Inputs {
 
     std::vector<float> keys() {
         std::vector<float> k = noise(kRows * s_.n_head_kv * s_.d_k, 1.0f);
-        for (size_t at = 0; at < k.size(); at += s_.d_k) {
+        for (size_t at = 0; at < k.size(); at += kTopicStride) {
             std::fill_n(&k[at], kTopics, 0.0f);
         }
         for (int topic = 0; topic < kTopics; ++topic) {
             for (int i = 0; i < kTopicRows * s_.n_head_kv; ++i) {
                 const int head = i / kTopicRows, row = topic_row(topic, head, i % kTopicRows);
 
-                k[(row * s_.n_head_kv + head) * s_.d_k + topic] = kTopicKey;
+                for (int d = topic; d < s_.d_k; d += kTopicStride) {
+                    k[(row * s_.n_head_kv + head) * s_.d_k + d] = kTopicKey;
+                }
             }
         }
         return k;
@@ -92,12 +95,12 @@ class Inputs {
 
     std::vector<float> sink_logits() { return noise(s_.n_head, 2.0f); }
 
-    // The noise in its logits has a spread of 2/3.
+    // The noise in its logits has a spread of about 1/2.
     std::vector<float> queries(int topic) {
         std::vector<float> q = noise(s_.n_head * s_.d_k, 2.0f);
-        for (size_t at = 0; at < q.size(); at += s_.d_k) {
+        for (size_t at = 0; at < q.size(); at += kTopicStride) {
             for (int i = 0; i < kTopics; ++i) {
-                q[at + i] = i == topic ? kTopicLogit / (kTopicKey * s_.scale) : 0.0f;
+                q[at + i] = i == topic ? kTopicLogit * kTopicStride / (kTopicKey * s_.scale * float(s_.d_k)) : 0.0f;
             }
         }
         return q;

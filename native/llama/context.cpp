@@ -36,6 +36,7 @@ sfi_status Context::status() {
     status.rows_read    = std::llround(rows_read_ + layers_.count_rows_scouted());
     status.state_bytes  = layers_.state_bytes();
     status.row_bytes    = layers_.row_bytes();
+    status.code_bytes   = layers_.code_bytes();
     status.recent_start = planner_.recent_start();
     return status;
 }
@@ -98,7 +99,8 @@ const sfi_plan & Context::next_plan() const { return next_plan_ < plans_.size() 
 Step Context::next_step() const { return Planner(planner_).begin(next_plan(), count_rows(), 1, true); }
 
 Step Context::largest_step(int kind, int n_rows) const {
-    Step step = Planner(max_selected(), options_.largest.n_scout > 0).begin({SFI_STEP_SLOW, options_.largest, 0, {}}, n_rows, 1, true);
+    Step step = Planner(max_selected(), options_.largest.n_scout > 0)
+                    .begin({SFI_STEP_SLOW, options_.largest, 0, {}}, n_rows, 1, true);
     if (step.kind == SFI_STEP_SLOW) {
         step.kind   = kind;
         step.n_echo = SFI_MAX_ECHO;
@@ -138,7 +140,7 @@ const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool
 }
 
 Step Context::begin_step(const sfi_plan & plan, int n_rows, int n_tokens) {
-    Step step         = planner_.begin(plan, n_rows, n_tokens, !status_.scattered);
+    Step step = planner_.begin(plan, n_rows, n_tokens, !status_.scattered);
     has_new_check_ |= step.kind == SFI_STEP_SLOW;
     status_.last_kind = step.kind;
     status_.steps[step.kind] += 1;

@@ -95,9 +95,9 @@ class Context {
     int watch_end_    = 0;
 
     sfi_status status_{};
-    bool has_new_check_ = false;
-    double     rows_read_ = 0.0; // less those that the CPU op scouted
-    uint32_t   n_ordered_ = 0;   // leading cells known to hold their own position
+    bool       has_new_check_ = false;
+    double     rows_read_     = 0.0; // less those that the CPU op scouted
+    uint32_t   n_ordered_     = 0;   // leading cells known to hold their own position
 };
 
 } // namespace sfi

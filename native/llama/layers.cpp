@@ -96,7 +96,7 @@ double Layers::count_rows_read(const Step & step) const {
         // Asking CUDA for its count would make every step wait for a copy.
         const float n_scouted = layer.op == Op::device && step.selector.n_scout > 0 ? layer.n_scouted : 0.0f;
         return n_scouted + float(s.n_head_kv * (layer.op == Op::portable ? portable::count_rows_read(s, step)
-                                                                          : step.n_rows - n_unheld + step.n_echo));
+                                                                         : step.n_rows - n_unheld + step.n_echo));
     });
 }
 
@@ -143,6 +143,18 @@ int64_t Layers::row_bytes() const {
     for (const auto & entry : layers_) {
         const Shape & s = entry.second.shape;
         bytes += s.n_head_kv * (s.k_bytes() + s.v_bytes());
+    }
+    return int64_t(bytes);
+}
+
+int64_t Layers::code_bytes() const {
+    double bytes = 0.0;
+    for (const auto & entry : layers_) {
+        const Layer & layer = entry.second;
+        if (const Shape & s = layer.shape; s.has_codes) {
+            bytes += layer.native ? double(s.n_head_kv * Patch::bytes(s)) / kCodeRows
+                                  : double(ggml_nbytes(layer.portable.codes)) / s.n_ctx;
+        }
     }
     return int64_t(bytes);
 }

@@ -17,8 +17,8 @@ struct Layer {
     ggml_backend_buffer_ptr buffer;
     ggml_tensor *           native = nullptr; // a LayerState
     portable::State         portable;
-    float bar = 0.0f; // that the last slow step chose
-    float n_scouted = 0.0f; // the rows that it expects a fast step to find, in all KV heads
+    float                   bar       = 0.0f; // that the last slow step chose
+    float                   n_scouted = 0.0f; // the rows that it expects a fast step to find, in all KV heads
 
     // [n_head][SFI_MAX_POOL][d_k], where the prompt's last queries go.
     ggml_tensor * prompt_queries(ggml_context * graph) const;
@@ -41,13 +41,14 @@ class Layers {
 
     int64_t state_bytes() const;
     int64_t row_bytes() const;
+    int64_t code_bytes() const;
 
     // In the mean KV head: the rows of a fast step, less those that the CPU op scouts; and those, for all steps so far.
     double count_rows_read(const Step & step) const;
     double count_rows_scouted() const;
 
-    // After a slow step: takes note of each layer's bar. Returns the share of the mean head's attention that a fast step
-    // would have read, or -1 if no layer knows.
+    // After a slow step: takes note of each layer's bar. Returns the share of the mean head's attention that a fast
+    // step would have read, or -1 if no layer knows.
     float read_checks(const sfi_selector & selector);
 
     // The states, and the CPU op's scratch. Any other op's scratch is part of the graph.

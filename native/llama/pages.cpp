@@ -1,26 +1,59 @@
 #include "pages.h"
 
-#if defined(__linux__)
 #include <cstdint>
+#include <cstring>
+
+#if defined(_WIN32)
+#include <windows.h>
+#else
 #include <sys/mman.h>
+#include <unistd.h>
 #endif
 
 namespace sfi {
 
-void use_huge_pages([[maybe_unused]] ggml_backend_buffer_t buffer) {
-#if defined(__linux__) && defined(MADV_HUGEPAGE)
-    if (ggml_backend_buffer_get_type(buffer) != ggml_backend_cpu_buffer_type()) {
-        return;
-    }
-    constexpr uintptr_t kHuge = uintptr_t(2) << 20;
+namespace {
 
-    const auto base  = reinterpret_cast<uintptr_t>(ggml_backend_buffer_get_base(buffer));
-    const auto begin = (base + kHuge - 1) / kHuge * kHuge;
-    const auto end   = (base + ggml_backend_buffer_get_size(buffer)) / kHuge * kHuge;
+#if !defined(_WIN32)
+// For the whole pages within the bytes. False if there are none, or if the system declines.
+bool advise(void * bytes, size_t size, uintptr_t page, int advice) {
+    const auto base  = reinterpret_cast<uintptr_t>(bytes);
+    const auto begin = (base + page - 1) / page * page, end = (base + size) / page * page;
+    return begin < end && madvise(reinterpret_cast<void *>(begin), end - begin, advice) == 0;
+}
+#endif
+
+#if defined(MADV_HUGEPAGE)
+constexpr uintptr_t kHugePage = uintptr_t(2) << 20;
+
+bool ask_for_huge_pages(ggml_backend_buffer_t buffer) {
+    return advise(ggml_backend_buffer_get_base(buffer), ggml_backend_buffer_get_size(buffer), kHugePage, MADV_HUGEPAGE);
+}
+#endif
+
+} // namespace
+
+void use_huge_pages([[maybe_unused]] ggml_backend_buffer_t buffer) {
+#if defined(MADV_HUGEPAGE)
     // Upstream has already touched a KV cache, so its small pages are given back.
-    if (begin < end && madvise(reinterpret_cast<void *>(begin), end - begin, MADV_HUGEPAGE) == 0) {
-        madvise(reinterpret_cast<void *>(begin), end - begin, MADV_DONTNEED);
+    if (ggml_backend_buffer_get_type(buffer) == ggml_backend_cpu_buffer_type() && ask_for_huge_pages(buffer)) {
+        advise(ggml_backend_buffer_get_base(buffer), ggml_backend_buffer_get_size(buffer), kHugePage, MADV_DONTNEED);
     }
+#endif
+}
+
+void move_weights(ggml_tensor * tensor, void * mapped) {
+#if defined(MADV_HUGEPAGE)
+    if (std::strcmp(ggml_backend_buffer_name(tensor->buffer), "CPU_REPACK") == 0) {
+        ask_for_huge_pages(tensor->buffer);
+    }
+#endif
+    const size_t size = ggml_nbytes(tensor);
+    ggml_backend_tensor_set(tensor, mapped, 0, size);
+#if defined(_WIN32)
+    VirtualUnlock(mapped, size); // pages that were not locked leave the working set
+#else
+    advise(mapped, size, uintptr_t(sysconf(_SC_PAGESIZE)), MADV_DONTNEED);
 #endif
 }
 

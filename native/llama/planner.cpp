@@ -75,7 +75,7 @@ bool Planner::plan_slow(const sfi_plan & plan, Step & step) {
         step.reply_query   = (n_stored - selector.n_pool) % kReplyQueries;
     }
 
-    is_fresh_ = true;
+    is_fresh_     = true;
     step.kind     = SFI_STEP_SLOW;
     step.selector = selector_ = selector;
     step.n_held               = std::exchange(n_held_, selector.n_selected);

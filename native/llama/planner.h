@@ -29,10 +29,10 @@ class Planner {
 
     void add_layer(const Shape & shape);
 
-    int max_selected() const { return max_selected_; }
-    int n_held() const { return n_held_; }
+    int                  max_selected() const { return max_selected_; }
+    int                  n_held() const { return n_held_; }
     const sfi_selector & selector() const { return selector_; }
-    int recent_start() const { return recent_start_; }
+    int                  recent_start() const { return recent_start_; }
 
   private:
     bool plan_slow(const sfi_plan & plan, Step & step);
@@ -43,11 +43,11 @@ class Planner {
     int count_prompt_queries(int most, int n_rows) const;
     int count_reply_queries(int n_queries) const;
 
-    int max_selected_;
+    int  max_selected_;
     bool has_codes_;
 
-    int          n_coded_      = 0; // leading rows whose codes are current
-    bool is_fresh_ = false; // the last slow step still serves
+    int          n_coded_      = 0;     // leading rows whose codes are current
+    bool         is_fresh_     = false; // the last slow step still serves
     int          n_held_       = 0;
     int          recent_start_ = 0;
     sfi_selector selector_{}; // that made the selection

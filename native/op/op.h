@@ -58,7 +58,7 @@ struct Shape {
 
     // Otherwise the layer only runs dense.
     SFI_HOST_DEVICE bool is_sparse() const { return max_selected > 0 || has_codes; }
-    SFI_HOST_DEVICE int max_probes() const { return max_selected > 0 ? kMaxProbes : 1; }
+    SFI_HOST_DEVICE int  max_probes() const { return max_selected > 0 ? kMaxProbes : 1; }
 
     Shape with_tokens(int n) const {
         Shape s    = *this;
@@ -76,10 +76,12 @@ constexpr int kReplyQueries  = SFI_MAX_QUERIES - 1 + SFI_MAX_STEPS / kQueryStrid
 constexpr int kStoredQueries = SFI_MAX_POOL + kReplyQueries;
 constexpr int kNotStored     = -1;
 
-// What steps over a full cache need on any back end, give or take the partial softmaxes. A slow one has a float for each
-// row, query head and probe, and for the Selector's three arrays. A draft's have an f16 guess each. Layers share it.
+// What steps over a full cache need on any back end, give or take the partial softmaxes. A slow one has a float for
+// each row, query head and probe, and for the Selector's three arrays. A draft's have an f16 guess each. Layers share
+// it.
 inline size_t step_scratch_bytes(const Shape & s) {
-    const size_t slow = sizeof(float) * (s.max_probes() + 3), draft = s.has_codes ? sizeof(uint16_t) * SFI_MAX_STEPS : 0;
+    const size_t slow  = sizeof(float) * (s.max_probes() + 3),
+                 draft = s.has_codes ? sizeof(uint16_t) * SFI_MAX_STEPS : 0;
     return size_t(s.n_ctx) * s.n_head * (slow > draft ? slow : draft);
 }
 
@@ -162,8 +164,8 @@ struct Patch {
         codes(reinterpret_cast<uint8_t *>(base + count_halves(s))) {}
 };
 
-// A slow step tries a ladder of bars on its own queries. These are one bar's sums over the layer, in fixed point, so that
-// their order does not matter.
+// A slow step tries a ladder of bars on its own queries. These are one bar's sums over the layer, in fixed point, so
+// that their order does not matter.
 struct Rung {
     static constexpr float kOne = 0x1p32f;
 
@@ -180,13 +182,13 @@ constexpr int kRungs = 10;
 
 // What the scout keeps.
 struct ScoutState {
-    size_t       n_blocks;
-    size_t       n_words;
-    int64_t *    n_read; // rows, by all fast steps and KV heads
-    Rung * ladder; // [kRungs]
-    uint64_t *   found;     // [n_head_kv][n_words] a bit for each row that the last fast step scouted
-    uint16_t *   patches;   // [n_blocks][n_head_kv]
-    size_t       zeros_end; // in the arena: what follows `ladder` is written before it is read
+    size_t     n_blocks;
+    size_t     n_words;
+    int64_t *  n_read;    // rows, by all fast steps and KV heads
+    Rung *     ladder;    // [kRungs]
+    uint64_t * found;     // [n_head_kv][n_words] a bit for each row that the last fast step scouted
+    uint16_t * patches;   // [n_blocks][n_head_kv]
+    size_t     zeros_end; // in the arena: what follows `ladder` is written before it is read
 
     ScoutState() = default;
 
@@ -194,7 +196,7 @@ struct ScoutState {
         n_blocks(ceil_div(s.n_ctx, kCodeRows)),
         n_words(n_blocks * kCodeRows / 64) {
         n_read    = arena.take<int64_t>(1);
-        ladder = arena.take<Rung>(kRungs);
+        ladder    = arena.take<Rung>(kRungs);
         zeros_end = arena.size();
         found     = arena.take<uint64_t>(s.n_head_kv * n_words);
         patches   = arena.take<uint16_t>(n_blocks * s.n_head_kv * Patch::bytes(s) / 2);
@@ -265,7 +267,9 @@ struct Params {
 
     SFI_HOST_DEVICE int kind() const { return step && !mask ? step->kind : SFI_STEP_DENSE; }
 
-    SFI_HOST_DEVICE bool scouts() const { return shape.has_codes && kind() != SFI_STEP_DENSE && step->selector.n_scout > 0; }
+    SFI_HOST_DEVICE bool scouts() const {
+        return shape.has_codes && kind() != SFI_STEP_DENSE && step->selector.n_scout > 0;
+    }
 
     SFI_HOST_DEVICE const float * query(int token, int head) const {
         return reinterpret_cast<const float *>(q + token * q_token_stride + head * q_head_stride);
@@ -282,8 +286,12 @@ struct Params {
         return p;
     }
 
-    SFI_HOST_DEVICE const char * key(int row, int kv_head) const { return k + row * k_stride + kv_head * shape.k_bytes(); }
-    SFI_HOST_DEVICE const char * value(int row, int kv_head) const { return v + row * v_stride + kv_head * shape.v_bytes(); }
+    SFI_HOST_DEVICE const char * key(int row, int kv_head) const {
+        return k + row * k_stride + kv_head * shape.k_bytes();
+    }
+    SFI_HOST_DEVICE const char * value(int row, int kv_head) const {
+        return v + row * v_stride + kv_head * shape.v_bytes();
+    }
 };
 
 // The sources of a GGML_OP_SFI_ATTN node.

@@ -17,7 +17,8 @@ constexpr float kLeastSpread = 0x1p-14f;
 SFI_HOST_DEVICE constexpr int max_weight(int d_k) { return d_k <= 160 ? 127 : 2 * 32767 / (3 * d_k); }
 
 // A guess errs by this share of the spread of its query's logits in the block: two bits leave 12% of a normal variance.
-// A row's claim is its share of attention if the guess is one such error too low. Without that, sharp queries miss facts.
+// A row's claim is its share of attention if the guess is one such error too low. Without that, sharp queries miss
+// facts.
 constexpr float kDoubt = 0.346f;
 
 // With a larger error than this, in nats, the codes cannot rank a block's rows. The block then has no guessed mass, and
@@ -38,8 +39,8 @@ constexpr float kMostBars = 4.0f;
 // values lie between that and those of the rows that are read.
 constexpr float kTailWeight = 0.5f;
 
-// What is added to the tail's logits. Where the rows that were read prove weaker than their guesses, the tail shrinks with
-// them, so it never has more than its guessed share. The arguments are logarithms of masses.
+// What is added to the tail's logits. Where the rows that were read prove weaker than their guesses, the tail shrinks
+// with them, so it never has more than its guessed share. The arguments are logarithms of masses.
 SFI_HOST_DEVICE inline float tail_shift(float read, float tail, float all_as_guessed) {
     const float share = expf(tail - all_as_guessed) / kTailWeight;
     return fminf(read - all_as_guessed - logf(fmaxf(1.0f - share, 1e-6f)), 0.0f);
@@ -84,7 +85,7 @@ SFI_HOST_DEVICE inline int64_t to_fixed(float x) { return x > 0.0f && x < 0x1p30
 // The rung with the least error for its rows, or the next one up that reads no more rows than the layer may.
 SFI_HOST_DEVICE inline int choose_rung(const Rung * ladder, const Shape & s, const sfi_selector & selector) {
     const float most_rows = float(selector.n_scout) * float(s.n_head_kv);
-    const auto cost = [&](int i) { return float(ladder[i].error) + kRowPrice * float(ladder[i].rows); };
+    const auto  cost      = [&](int i) { return float(ladder[i].error) + kRowPrice * float(ladder[i].rows); };
 
     int best = 0;
     for (int i = 1; i < kUsualRungs; ++i) {

@@ -26,7 +26,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
         "cut is the default with the share of the rows that it has at 32k. paper-matched and paper-cut give the "
         "published method the budget of default and of cut. q8_0 and q4_0 are the default over a quantized KV cache. "
         "Each no-PART is the default without that part. no-scout also reads densely, "
-        "and no-prompt-pool is relative to that. Ctrl-C prints what has been measured so far.",
+        "and no-look-ahead and the two pools are relative to that. Ctrl-C prints what has been measured so far.",
     )
     add = parser.add_argument
     number = options.positive_int

@@ -46,6 +46,7 @@ class Status(ctypes.Structure):
         ("rows_total", c_int64),
         ("state_bytes", c_int64),
         ("row_bytes", c_int64),
+        ("code_bytes", c_int64),
         ("last_kind", c_int32),
         ("recent_start", c_int32),
         ("scattered", c_int32),
@@ -56,6 +57,10 @@ class Status(ctypes.Structure):
 
 class Footprint(ctypes.Structure):
     _fields_ = (("weights", c_int64 * 2), ("context", c_int64 * 2), ("checkpoint", c_int64))
+
+
+class Work(ctypes.Structure):
+    _fields_ = (("weight_bytes", c_int64), ("operations", c_int64))
 
 
 class Gpu(ctypes.Structure):
@@ -83,6 +88,9 @@ init_from_model = _bind(
 kernel_name = _bind("sfi_kernel_name", c_char_p)
 get_gpu = _bind("sfi_get_gpu", c_int32, c_int32, POINTER(Gpu))
 measure_gpu_bandwidth = _bind("sfi_measure_gpu_bandwidth", c_double)
+stream = _bind("sfi_stream", None, c_void_p, c_int64)
+multiply = _bind("sfi_multiply", c_int64, c_int32)
+get_work = _bind("sfi_get_work", None, c_void_p, POINTER(Work))
 decode = _bind("sfi_decode", c_int32, c_void_p, POINTER(llama_cpp.llama_batch))
 set_cancel_flag = _bind("sfi_set_cancel_flag", None, c_void_p, POINTER(c_int32))
 get_footprint = _bind("sfi_get_footprint", None, c_void_p, POINTER(Footprint))

@@ -61,6 +61,12 @@ class Weights:
         self.window: int = llama_cpp.llama_model_n_swa(self.model)  # of its sliding-window layers, or 0
         self._pieces: dict[int, bytes] = {}
 
+    @property
+    def work(self) -> native.Work:
+        work = native.Work()
+        native.get_work(self.model, work)
+        return work
+
     def tokenize(self, text: str, *, special: bool, add_bos: bool = False) -> list[int]:
         """`special`: the spelling of a control token becomes that token. `add_bos`: if the model wants one."""
         data = text.encode(errors="replace")

@@ -1,6 +1,8 @@
 """`sfi-gguf bench` and `sfi-gguf eval`: their arithmetic, and a small run of each. No test asserts a speed."""
 
 import json
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from sfi_gguf.cli.main import main
 from sfi_gguf.engine import native
 from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.host import Ram
-from sfi_gguf.engine.weights import llama_cpp
+from sfi_gguf.engine.weights import Weights, llama_cpp
 from sfi_gguf.kv.footprint import Bytes, Footprints
 from sfi_gguf.measure import corpus, loading
 from sfi_gguf.measure.bench import report as bench_report
@@ -40,23 +42,33 @@ def prompts(tmp_path, monkeypatch):
 pytestmark = pytest.mark.usefixtures("prompts")
 
 
-def test_ratios_are_against_stocks_best_setting_and_the_limit_follows_the_rows_read():
+def test_ratios_are_against_stocks_best_setting_and_the_limit_follows_the_bytes_read():
     def timing(*steps, **fields):
-        return [Timing(steps=[Step(seconds, 0.9 * seconds, Kind[kind.upper()]) for seconds, kind in steps], **fields)]
+        return [Timing(steps=[Step(seconds, 0.9 * seconds, Kind[kind.upper()]) for seconds, kind in steps], operations=2000, **fields)]
 
     results = {
         Engine("sfi", SfiConfig()): timing(
-            *[(0.02, "fast")] * 3, (0.14, "slow"), kv_bytes_read=3e8, kv_bytes=10, sfi_bytes=1
+            *[(0.02, "fast")] * 3, (0.14, "slow"), bytes_read=4e8, kv_bytes=10, sfi_bytes=1
         ),
-        Engine("dense", SfiConfig.dense()): timing((0.1, "dense"), prompt_speeds={30: 60.0}),
+        Engine("dense", SfiConfig.dense()): timing((0.1, "dense"), prompt_speeds={30: 60.0}, bytes_read=1e9),
         bench.STOCK[0]: timing((0.4, "dense"), prompt_speeds={30: 20.0}),
         bench.STOCK[1]: timing((1.6, "dense"), prompt_speeds={30: 30.0}),
     }
-    sfi, dense, *_ = bench.summarize(32768, results, base_seconds=0.01, bandwidth=1e10)["engines"]
+    sfi, dense, *_ = bench.summarize(32768, results, bandwidth=1e10, peak=1e6)["engines"]
     expected = {"tokens_per_second": 20, "ratio": 8, "limit_tokens_per_second": 25, "share_of_limit": 0.8}
+    expected |= {"reading_limit": 500}
     expected |= {"slow_share": 0.25, "median_ms": 20, "slow_step_ms": 140, "python_share": 0.1, "sfi_memory_share": 0.1}
     assert {key: sfi[key] for key in expected} == pytest.approx(expected)
     assert dense["prompt"] == [{"batch": 30, "tokens_per_second": 60.0, "ratio": 2.0}]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_tokens_work_has_every_matrix_once_and_no_table_that_it_only_looks_up(tmp_path, tied):
+    path = shapes.write_model(tmp_path / "shape.gguf", replace(TINY_SHAPE, tied=tied), "a text")
+    in_layers, in_norms = 2 * (4 * 64 * 256 + 3 * 64 * 64), 2 * (2 * 64 + 2 * 32) + 64
+    with closing(Weights(path)) as weights:
+        assert weights.work.operations == 2 * in_layers
+        assert weights.work.weight_bytes == (in_layers + 9000 * 64) * 18 // 32 + 4 * in_norms
 
 
 def test_a_shape_reads_text_as_words(tmp_path):
@@ -167,7 +179,7 @@ def test_compared_policies_have_the_budgets_that_they_claim():
     (cut,), (paper_cut,), (matched,) = (policies.named(name, 7000) for name in ("cut", "paper-cut", "paper-matched"))
     assert cut.config.budget(7000) / 7000 == pytest.approx(SfiConfig().budget(32768) / 32768, rel=0.01)
     assert paper_cut.config.budget(7000) == cut.config.budget(7000)
-    assert matched.config.budget(7000) == SfiConfig().budget(7000)
+    assert matched.config.selected(7000) == SfiConfig().echo + SfiConfig().scout
     assert all(policies.named(name, 7000) for name in eval_command.POLICIES)
 
 

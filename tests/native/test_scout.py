@@ -20,7 +20,7 @@ def case(request):
 
 def reference_scout(layer, q, slow, held, coded=None):
     k, v, rough = layer.k.values, layer.v.values, layer.runner.kernel != "cuda"
-    coded = (coded or layer.k).values[: slow.n_rows], v[: slow.n_rows]
+    coded = (coded or layer.k).unrounded[: slow.n_rows], layer.v.unrounded[: slow.n_rows]
     n = held.shape[1]
     return reference.Scout(q[0], k[:n], v[:n], coded, slow.recent_start, held, rough=rough, **layer.options)
 

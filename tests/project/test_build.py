@@ -86,6 +86,14 @@ def test_the_longest_path_that_is_unpacked_fits_windows_limit(upstream):
     assert 80 < max(len(str(path.relative_to(upstream))) for path in upstream.rglob("*")) < 259 - len(pips)
 
 
+def test_whoever_takes_an_aligned_buffer_frees_it_as_one(upstream):
+    """A large one is mapped, so `free` would end the process. This also covers CPUs that the tests never run on."""
+    sources = [path for path in (upstream / "vendor/llama.cpp").rglob("*") if path.suffix in (".c", ".cpp", ".cu")]
+    takers = [path for path in sources if b"ggml_aligned_malloc(" in path.read_bytes()]
+    assert takers
+    assert [path.name for path in takers if b"ggml_aligned_free(" not in path.read_bytes()] == []
+
+
 def test_only_changed_files_are_written(prepare, tmp_path):
     prepare.sync({"a/same": b"1", "changed": b"2", "gone": b"3"}, tmp_path)
     os.utime(tmp_path / "a/same", (1, 1))

@@ -79,12 +79,12 @@ def test_a_pickled_state_loads(stored):
     assert (llm.sfi_stats.dense_steps, llm.sfi_stats.slow_steps) == (1, 1)
 
 
-def shape(value):
-    if isinstance(value, dict):
-        return {key: shape(item) for key, item in value.items()}
-    return (
-        [shape(item) for item in value] if isinstance(value, list) else isinstance(value, int | float) or value is None
-    )
+def fields(value, path=()):
+    """The path to each value, and whether that is a number."""
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {field for key, item in items for field in fields(item, (*path, key))}
+    return {(path, isinstance(value, int | float) or value is None)}
 
 
 @pytest.mark.slow
@@ -97,6 +97,5 @@ def shape(value):
 )
 def test_a_report_keeps_its_fields(stored, capfd, arguments):
     assert main([*arguments, "-t", "1", "--json"]) == 0
-    assert shape(json.loads(capfd.readouterr().out)) == shape(
-        json.loads((stored / f"{arguments[0]}.json").read_bytes())
-    )
+    released = fields(json.loads((stored / f"{arguments[0]}.json").read_bytes()))
+    assert released - fields(json.loads(capfd.readouterr().out)) == set()

@@ -128,7 +128,8 @@ class Cache:
     def __init__(self, values, kv_type="f16", dtype=np.float32):
         self.type = kv_type
         stored = gguf.quants.quantize(values.astype(np.float32), KV_TYPES[kv_type])
-        self.values = gguf.quants.dequantize(stored, KV_TYPES[kv_type]).astype(dtype).astype(np.float64)
+        self.unrounded = gguf.quants.dequantize(stored, KV_TYPES[kv_type]).astype(np.float64)  # as the codes take them
+        self.values = self.unrounded.astype(dtype).astype(np.float64)
         self.stored = stored.view(np.uint8)
 
     def poison(self, where):

@@ -6,16 +6,20 @@ import platform
 import re
 import sys
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 
 from sfi_gguf.engine import backend, native
 from sfi_gguf.errors import InputError
+from sfi_gguf.threads import starting
 
 _BUFFER_BYTES = 1 << 30  # well beyond any cache
+_ROUNDS = 50_000  # some tens of milliseconds
 
 
 def cpu_name() -> str:
@@ -25,14 +29,28 @@ def cpu_name() -> str:
 
 
 def read_bandwidth(threads: int) -> float:
-    """Bytes a second that `threads` threads read from memory: the best of several passes."""
-    parts = np.array_split(np.ones(_BUFFER_BYTES, np.uint8), threads)
+    """Bytes a second that `threads` threads read from memory."""
+
+    def stream(part: np.ndarray) -> int:
+        native.stream(part.ctypes.data, part.nbytes)
+        return part.nbytes
+
+    return _best_pace(stream, np.array_split(np.ones(_BUFFER_BYTES // 4, np.float32), threads))
+
+
+def peak_operations(threads: int) -> float:
+    """Multiplications and additions of bytes that they do in a second."""
+    return _best_pace(native.multiply, [_ROUNDS] * threads)
+
+
+def _best_pace(work: Callable[[Any], int], parts: Sequence[Any]) -> float:
+    """Of several passes, with a thread for each part."""
+    backend.start()
     best = 0.0
-    with ThreadPoolExecutor(threads) as pool:
+    with starting(), ThreadPoolExecutor(len(parts)) as pool:
         for _ in range(8):
             start = time.perf_counter()
-            list(pool.map(np.max, parts))  # a vectorized loop that releases the GIL
-            best = max(best, _BUFFER_BYTES / (time.perf_counter() - start))
+            best = max(best, sum(pool.map(work, parts)) / (time.perf_counter() - start))
     return best
 
 

@@ -27,8 +27,14 @@ def _device(report: dict[str, Any]) -> str:
 def render(report: dict[str, Any]) -> str:
     lines = [
         f"{report['model']} on {_device(report)}, {report['kernel']} kernel, "
-        f"{report['bandwidth'] / 1e9:.1f} GB/s. {_HOW_DEEP[report['read']]}"
+        f"{report['bandwidth'] / 1e9:.1f} GB/s. {_HOW_DEEP[report['read']]}",
+        f"On a short context, stock writes {1 / report['base_seconds']:.2f} tok/s.",
     ]
+    if report["peak_operations"]:
+        lines.append(
+            f"At {report['peak_operations'] / 1e9:.0f} billion operations a second, the weights alone limit reading to "
+            f"{report['depths'][0]['engines'][0]['reading_limit']:.1f} tok/s."
+        )
     heading = ["tok/s", "spread", "x stock", "limit", "of limit", "slow", "median ms", "p99 ms", "peak GB"]
     for depth in report["depths"]:
         rows = [[f"{depth['depth']:,} tokens", *heading, "prompt tok/s (batch, x stock)"]]
@@ -52,7 +58,8 @@ def render(report: dict[str, Any]) -> str:
         for row in depth["engines"]:
             if row["python_share"] is not None:
                 lines.append(
-                    f"{row['engine']}: a slow step takes {row['slow_step_ms']:.1f} ms, Python "
+                    f"{row['engine']}: steps read {row['rows_read_share']:.1%} of the rows. "
+                    f"A slow step takes {row['slow_step_ms']:.1f} ms, Python "
                     f"{row['python_share']:.1%} of a fast step, SFI's memory {row['sfi_memory_share']:.1%} of the KV."
                 )
             if row["read_seconds"] is not None:

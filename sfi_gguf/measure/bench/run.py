@@ -20,7 +20,7 @@ from sfi_gguf.models import check_model
 from sfi_gguf.policy import Kind, SfiConfig
 
 FORMAT_VERSION = 1
-BASE_DEPTH = 64  # the limit starts from stock's time here
+BASE_DEPTH = 64  # a short context
 STOCK = (Engine("stock, flash attention off", None, flash_attn=False), Engine("stock, flash attention on", None))
 
 _STOCK_BATCH = 512  # llama.cpp's default
@@ -107,6 +107,7 @@ def run(
     base_seconds = min(1 / _speed(turns) for turns in take_turns(BASE_DEPTH, list(STOCK), ()).values())
     measured = {depth: take_turns(depth, field, benchmark.batches) for depth in benchmark.depths}
     bandwidth = max(bandwidth, in_own_process(read_bandwidth, benchmark.threads))
+    peak = None if benchmark.gpu_layers else in_own_process(machine.peak_operations, benchmark.threads)
     return {
         "format_version": FORMAT_VERSION,
         "model": model.name,
@@ -116,12 +117,13 @@ def run(
         "kernel": next(iter(measured[benchmark.depths[0]].values()))[0].kernel,
         "read": benchmark.read,
         "bandwidth": bandwidth,
+        "peak_operations": peak,
         "base_seconds": base_seconds,
-        "depths": [summarize(depth, results, base_seconds, bandwidth) for depth, results in measured.items()],
+        "depths": [summarize(depth, results, bandwidth, peak) for depth, results in measured.items()],
     }
 
 
-def summarize(depth: int, results: dict[Engine, list[Timing]], base_seconds: float, bandwidth: float) -> dict[str, Any]:
+def summarize(depth: int, results: dict[Engine, list[Timing]], bandwidth: float, peak: float | None) -> dict[str, Any]:
     """Every ratio is against whichever stock setting was best at that same thing."""
     best = max(_speed(results[engine]) for engine in STOCK)
     prompts = [results[engine][0].prompt_speeds for engine in STOCK]
@@ -135,7 +137,7 @@ def summarize(depth: int, results: dict[Engine, list[Timing]], base_seconds: flo
         slow = [step.seconds for step in steps if step.kind == Kind.SLOW]
         fast = [step for step in steps if step.kind == Kind.FAST]
         speed, speeds = _speed(turns), [_speed([turn]) for turn in turns]
-        limit = 1 / (base_seconds + first.kv_bytes_read / bandwidth) if engine.sfi else None
+        limit = bandwidth / first.bytes_read if engine.sfi else None
         rows.append(
             {
                 "engine": engine.name,
@@ -145,6 +147,7 @@ def summarize(depth: int, results: dict[Engine, list[Timing]], base_seconds: flo
                 "ratio": speed / best,
                 "limit_tokens_per_second": limit,
                 "share_of_limit": limit and speed / limit,
+                "rows_read_share": first.rows_read_share,
                 "slow_share": len(slow) / len(steps),
                 "median_ms": 1e3 * float(np.median(seconds)),
                 "p99_ms": 1e3 * float(np.percentile(seconds, 99)),
@@ -154,6 +157,7 @@ def summarize(depth: int, results: dict[Engine, list[Timing]], base_seconds: flo
                     {"batch": size, "tokens_per_second": value, "ratio": value / best_prompt[size]}
                     for size, value in first.prompt_speeds.items()
                 ],
+                "reading_limit": peak and peak / first.operations,
                 "read_seconds": first.read_seconds,
                 "peak_memory": max(turn.peak_memory for turn in turns),
                 "sfi_memory_share": first.sfi_bytes / first.kv_bytes if fast else None,

@@ -68,7 +68,9 @@ class Timing:
     steps: list[Step] = field(default_factory=list)
     prompt_speeds: dict[int, float] = field(default_factory=dict)  # tokens a second, by batch size
     read_seconds: float | None = None  # for the whole prompt, if this run read it
-    kv_bytes_read: float = 0.0  # in the mean step
+    bytes_read: float = 0.0  # by the mean step: weights, rows and codes
+    operations: int = 0  # in the weights' product, for a token of a prompt
+    rows_read_share: float = 1.0
     kv_bytes: int = 0  # in the global layers, at this depth
     sfi_bytes: int = 0
     peak_memory: int = 0
@@ -99,7 +101,10 @@ def run(job: Job) -> Timing:
         # Every engine decodes the same tokens, whatever the length of its question.
         timing.steps = _write(context, writer, tokens[job.depth + _QUESTION_TOKENS :][: job.steps], job.seconds)
         timing.kv_bytes = job.depth * context.status.row_bytes
-        timing.kv_bytes_read = (context.stats - before).rows_read_share * timing.kv_bytes
+        done = context.stats - before
+        codes = job.depth * context.status.code_bytes if done.fast_steps else 0
+        timing.bytes_read = weights.work.weight_bytes + done.rows_read_share * timing.kv_bytes + codes
+        timing.rows_read_share, timing.operations = done.rows_read_share, weights.work.operations
         timing.sfi_bytes = context.status.state_bytes
         timing.peak_memory = peak_memory()
     return timing

@@ -28,10 +28,10 @@ AT_ANY_DEPTH = {
     "fast": SfiConfig.fast(),
     "no-sparse-reading": SfiConfig(sparse_reading=False),
     "no-scout": SfiConfig(scout=0),
-    "no-echo": replace(SfiConfig(), echo=0),
-    "no-look-ahead": replace(SfiConfig(), look_ahead=0),
+    "no-echo": SfiConfig(echo=0),
+    "no-look-ahead": SfiConfig(scout=0, look_ahead=0),
     "no-prompt-pool": SfiConfig(scout=0, pool=0),
-    "no-reply-pool": replace(SfiConfig(), queries=1),
+    "no-reply-pool": SfiConfig(scout=0, queries=1),
 }
 
 
@@ -51,14 +51,15 @@ def named(name: str, depth: int) -> list[Policy]:
 def _cut(depth: int) -> SfiConfig:
     """The default, with its budget cut to the share of `depth` that it has of 32k."""
     default = SfiConfig()
+    if depth >= _CLAIMED_DEPTH:
+        return default
     budget = default.budget(_CLAIMED_DEPTH) * depth // _CLAIMED_DEPTH
     recent, echo = min(default.recent, budget // 4), min(default.echo, budget // 4)
-    scout = 2 * (budget - default.sink - recent - echo) // 5  # twice the selected rows, and it counts twice
-    selected = budget - default.sink - recent - echo - 2 * scout
-    return replace(default, recent=recent, echo=echo, scout=scout, min_selected=selected, max_selected=selected)
+    scout = (budget - default.sink - recent - echo) // 2  # a scouted row counts twice
+    return replace(default, recent=recent, echo=echo, scout=max(scout, 1))
 
 
 def _paper_within(ours: SfiConfig, depth: int) -> SfiConfig:
     """The published method with the whole of our budget, so that it reads no fewer rows."""
-    selected = ours.budget(depth) - ours.sink - ours.recent
+    selected = max(ours.budget(depth) - ours.sink - ours.recent, ours.echo + ours.scout)
     return replace(SfiConfig.paper(), recent=ours.recent, min_selected=selected, max_selected=selected)

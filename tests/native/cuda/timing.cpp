@@ -99,7 +99,7 @@ void report(ggml_backend_t backend, const Shape & s, int n_layers, int repeats) 
     }
 
     // A slow step after the first codes one block.
-    const int n_coded = std::max(s.n_kv - 2 * kCodeRows, 0);
+    const int  n_coded   = std::max(s.n_kv - 2 * kCodeRows, 0);
     const auto preparing = [&](int kind, int from) {
         return [&layers, step = step_of(s, kind, from)] {
             for (const Sources & layer : layers) {

@@ -1,0 +1,27 @@
+// What a benchmark sets its times against: a token's work, and the CPU's best pace.
+#include "device.h"
+#include "llama-model.h"
+#include "sfi.h"
+
+void sfi_stream(const void * bytes, int64_t size) {
+    sfi::cpu_function<float(const void *, size_t)>("ggml_sfi_stream")(bytes, size_t(size));
+}
+
+int64_t sfi_multiply(int32_t n_rounds) { return sfi::cpu_function<int64_t(int)>("ggml_sfi_multiply")(n_rounds); }
+
+void sfi_get_work(const llama_model * model, sfi_work * work) {
+    const int64_t n_experts = model->hparams.n_expert, n_used = model->hparams.n_expert_used_max();
+
+    *work = {};
+    for (const auto & entry : model->tensors_by_name) {
+        const ggml_tensor * t = entry.second;
+        if (t != model->output && (t == model->tok_embd || t == model->pos_embd || t == model->per_layer_tok_embd)) {
+            continue; // a token reads one row
+        }
+        const auto used = [&](int64_t n) {
+            return n_experts > 1 && t->ne[2] == n_experts ? n / n_experts * n_used : n;
+        };
+        work->weight_bytes += used(int64_t(ggml_nbytes(t)));
+        work->operations += t == model->output || ggml_is_vector(t) ? 0 : 2 * used(ggml_nelements(t));
+    }
+}
