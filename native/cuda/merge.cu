@@ -146,7 +146,7 @@ __device__ __forceinline__ void gather_evidence(const Call & call, int kv_head, 
     }
 }
 
-__global__ void __launch_bounds__(kThreads) merge(const Call call) {
+__global__ void __launch_bounds__(kThreads, 4) merge(const Call call) {
     const Shape & s     = call.p.shape;
     const int     index = int(blockIdx.x);
 

@@ -41,7 +41,7 @@ def portable_gives(monkeypatch):
 
 def lose_rows(function, job):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(check, "_ALL_SELECTED", replace(check._ALL_SELECTED, min_selected=666))  # a tenth
+        patch.setattr(check, "_ALL_SELECTED", replace(check._ALL_SELECTED, min_selected=1588))  # a tenth
         return function(job)
 
 

@@ -27,7 +27,7 @@ def run_cases(program):
         for case in (Case(d=128, threads=3, types=("q8_0", "q8_0")), Case(d=32, rows=1200, group=4)):
             test_kernel.test_the_selector_equals_its_reference(runner, case, refine=True, look_ahead=5)
             test_kernel.test_a_fast_step_equals_masked_dense_attention_and_reads_only_its_rows(runner, case)
-        case = Case(d=32, group=12, kv_heads=1, rows=4500, threads=1)  # a split's warps go round more than once
+        case = Case(d=32, group=13, kv_heads=1, rows=4500, threads=1)  # a split's warps go round more than once
         test_scout.test_a_fast_step_draws_rows_by_their_claims_and_adds_the_tail(runner, case, 0)
         for _ in range(3):  # in several orders
             test_cuda_kernel.test_ties_go_to_the_newest_rows_across_warps(runner)
