@@ -1,7 +1,6 @@
 #include "pages.h"
 
 #include <cstdint>
-#include <cstring>
 
 #if defined(_WIN32)
 #include <windows.h>
@@ -23,31 +22,23 @@ bool advise(void * bytes, size_t size, uintptr_t page, int advice) {
 }
 #endif
 
-#if defined(MADV_HUGEPAGE)
-constexpr uintptr_t kHugePage = uintptr_t(2) << 20;
-
-bool ask_for_huge_pages(ggml_backend_buffer_t buffer) {
-    return advise(ggml_backend_buffer_get_base(buffer), ggml_backend_buffer_get_size(buffer), kHugePage, MADV_HUGEPAGE);
-}
-#endif
-
 } // namespace
 
 void use_huge_pages([[maybe_unused]] ggml_backend_buffer_t buffer) {
-#if defined(MADV_HUGEPAGE)
+#if defined(__linux__) && defined(MADV_HUGEPAGE)
+    constexpr uintptr_t kHuge = uintptr_t(2) << 20;
+
+    void * const base = ggml_backend_buffer_get_base(buffer);
+    const size_t size = ggml_backend_buffer_get_size(buffer);
     // Upstream has already touched a KV cache, so its small pages are given back.
-    if (ggml_backend_buffer_get_type(buffer) == ggml_backend_cpu_buffer_type() && ask_for_huge_pages(buffer)) {
-        advise(ggml_backend_buffer_get_base(buffer), ggml_backend_buffer_get_size(buffer), kHugePage, MADV_DONTNEED);
+    if (ggml_backend_buffer_get_type(buffer) == ggml_backend_cpu_buffer_type() &&
+        advise(base, size, kHuge, MADV_HUGEPAGE)) {
+        advise(base, size, kHuge, MADV_DONTNEED);
     }
 #endif
 }
 
 void move_weights(ggml_tensor * tensor, void * mapped) {
-#if defined(MADV_HUGEPAGE)
-    if (std::strcmp(ggml_backend_buffer_name(tensor->buffer), "CPU_REPACK") == 0) {
-        ask_for_huge_pages(tensor->buffer);
-    }
-#endif
     const size_t size = ggml_nbytes(tensor);
     ggml_backend_tensor_set(tensor, mapped, 0, size);
 #if defined(_WIN32)
