@@ -76,6 +76,8 @@ class SfiConfig:
 
     def __post_init__(self) -> None:
         fields = self.__dict__
+        if not self.scout and self.min_selected == self.max_selected == 0:  # as after `replace(SfiConfig(), scout=0)`
+            fields["min_selected"] = fields["max_selected"] = _BY_SCOUT
         defaults = _WITH_SCOUT if self.scout else _WITHOUT_SCOUT
         unset = {name: value for name, value in defaults.items() if fields[name] is _BY_SCOUT}
         fields.update(unset)
@@ -95,7 +97,7 @@ class SfiConfig:
                 raise ValueError(f"{low} ({fields[low]}) must not exceed {high} ({fields[high]})")
             fields[low] = fields[high] = fields[high if low in unset else low]
         if not (self.scout or self.min_selected):
-            raise ValueError("without the scout, min_selected must be at least 1; SfiConfig(scout=0) has such a default")
+            raise ValueError("without the scout, min_selected must be at least 1")
 
     @classmethod
     def paper(cls) -> SfiConfig:
@@ -104,7 +106,7 @@ class SfiConfig:
 
     @classmethod
     def fast(cls) -> SfiConfig:
-        """A quarter of the default's scout at 32k: quicker past 8,192 tokens, and further from dense attention."""
+        """At most 512 scouted rows: a little quicker on long contexts, and further from dense attention."""
         return cls(scout=512)
 
     @classmethod

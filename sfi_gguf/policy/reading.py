@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from .config import SfiConfig
 
-VERSION = 1  # raise it when the rules here or in native/cpu/draw.cpp change, so that `eval` reads afresh
+VERSION = 2  # raise it when the rules here or in native/cpu/draw.cpp change, so that `eval` reads afresh
 CHUNK = 128  # tokens that share their choice of rows, as in native/cpu/draw.h
 DENSE_START = 2048  # before that there is too little to leave out
-DENSE_END = 256  # at least; where the question is
+DENSE_END = 64  # at least; where the question is
 
 
 def sparse_positions(config: SfiConfig, start: int, end: int) -> range:
