@@ -13,6 +13,8 @@ namespace sfi::portable {
 // with shorter ones, grading them costs most of what a fast step saves.
 constexpr int kSpan = 8;
 
+constexpr int kLeastScouted = 1280; // rows
+
 // Metal takes lists of such lengths. It also lets recent grow for this many steps in one graph.
 constexpr int kListStep = 256;
 
@@ -56,10 +58,10 @@ struct Form {
         const sfi_selector & selector = step.selector;
 
         scouts = portable::scouts(s, step);
-        // The budget counts a scouted row twice. Here it costs no more than a selected one, so there are twice as many.
+        // Spans are coarser than rows, so the scout may read twice as many. It takes an eighth of a shorter context.
         const int n_candidates = candidates(step, scouts).size();
-        n_own = scouts ? std::min(round_up(selector.n_selected + 2 * selector.n_scout, kSpan), n_candidates)
-                       : selector.n_selected;
+        const int n_scouted    = std::min(2 * selector.n_scout, kLeastScouted + n_candidates / 8);
+        n_own = scouts ? std::min(round_up(selector.n_selected + n_scouted, kSpan), n_candidates) : selector.n_selected;
 
         if (kind == SFI_STEP_FAST) {
             n_echo   = scouts ? 0 : round_up(std::max(step.n_echo, 1), kListStep);

@@ -76,8 +76,9 @@ class SfiConfig:
 
     def __post_init__(self) -> None:
         fields = self.__dict__
-        if not self.scout and self.min_selected == self.max_selected == 0:  # as after `replace(SfiConfig(), scout=0)`
-            fields["min_selected"] = fields["max_selected"] = _BY_SCOUT
+        for name in ("min_selected", "max_selected"):  # `dataclasses.replace` passes the default's zeros on
+            if fields[name] == self.max_selected == 0:
+                fields[name] = _BY_SCOUT
         defaults = _WITH_SCOUT if self.scout else _WITHOUT_SCOUT
         unset = {name: value for name, value in defaults.items() if fields[name] is _BY_SCOUT}
         fields.update(unset)

@@ -121,7 +121,7 @@ def test_checkpoints_are_bounded_and_closer_towards_the_end(tiny):
         read(ctx, random_tokens(4000))
         at = sorted(ctx.checkpoints.states)
     assert len(at) == checkpoints.MAX_COUNT
-    assert at[-2:] == [3936, 3992]
+    assert at[-3:] == [3936, 3992, 3999]
     assert all(later - earlier <= max(128, (4000 - earlier) / 2) for earlier, later in zip([0, *at], at, strict=False))
 
 

@@ -48,9 +48,10 @@ def test_known_tokens_take_the_same_steps_in_a_batch_as_one_by_one(tiny, family,
     alone, probe = load(tiny(family), sfi=SMALL, **options), open_probe(tiny(family), **options)
     expected = run(alone, tokens, n_prompt)[1:]
     probe.begin(tokens[:n_prompt], SMALL)
+    before = probe.context.stats
     rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in probe.steps(tokens[n_prompt:])), strict=True)
     # The two read the prompt in other batches, which count as dense steps.
-    assert replace(probe.context.stats, dense_steps=0) == replace(alone.sfi_stats, dense_steps=0)
+    assert replace(probe.context.stats - before, dense_steps=0) == replace(alone.sfi_stats, dense_steps=0)
     assert sum(fast) == alone.sfi_stats.fast_steps > 60
     # A batch rounds differently outside our steps, which may settle a near tie in a selection the other way.
     dense = run(load(tiny(family), sfi=SfiConfig.dense(), **options), tokens, n_prompt)[1:]
@@ -59,7 +60,7 @@ def test_known_tokens_take_the_same_steps_in_a_batch_as_one_by_one(tiny, family,
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt-oss"])
 def test_the_scout_brings_the_logits_closer_to_dense_in_a_batch_as_one_by_one(tiny, family):
-    tokens, config = random_tokens(330), replace(SCOUTING, scout=24)
+    tokens, config = random_tokens(330), replace(SMALL, min_selected=0, max_selected=0, scout=48)
     dense, frozen, scouting = (
         run(load(tiny(family), sfi=sfi), tokens, 230)[1:] for sfi in (SfiConfig.dense(), SMALL, config)
     )

@@ -197,10 +197,10 @@ def test_questions_after_one_earlier_turn_share_it_and_get_the_same_logits(tiny)
     alone = answer(second)
     answer(first)
     assert np.array_equal(answer(second), alone)
-    assert evaluated == [20, 1, 2]
+    assert evaluated == [19, 1, 1, 2]
     probe.begin(prompt.tolist(), SfiConfig.dense())
     answer(second)
-    assert evaluated == [16, 1, 9, 20, 1, 2]
+    assert evaluated == [15, 1, 1, 9, 19, 1, 1, 2]
 
 
 @pytest.mark.parametrize(("written", "right"), [("A: 12, 34", 1), ("A. 12; 34", 1), ("A: 13, 34", 0), ("A: 12, 35", 0)])
@@ -268,7 +268,7 @@ def test_each_policy_of_an_evaluation_runs_with_its_own_scout(tiny, capsys):
     options = ["--depth", "12288", "--tasks", "prose", "--tokens", "30", "--policies", "fast,default", "--json"]
     assert main(["eval", str(tiny(n_ctx_train=20480)), *options]) == 0
     rows = json.loads(capsys.readouterr().out)["results"][-1]["policies"]
-    assert 12288 * (rows["default"]["value"] - rows["fast"]["value"]) == pytest.approx(256, rel=0.4)
+    assert 512 < 12288 * (rows["default"]["value"] - rows["fast"]["value"]) < 2048
 
 
 def test_a_text_shorter_than_the_long_reply_is_given_whole(tiny, tmp_path, capsys):

@@ -7,7 +7,7 @@ from sfi_gguf.kv import kv_file
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.eval import run
 
-SETTINGS = {"depth": 1200, "seed": 0, "documents": 1, "cases": 2, "enough": None, "tokens": 1, "reply": 200}
+SETTINGS = {"depth": 1400, "seed": 0, "documents": 1, "cases": 2, "enough": None, "tokens": 1, "reply": 200}
 
 
 def test_the_fact_is_the_first_source_and_another_passage_does_not_count(smol, monkeypatch):

@@ -17,7 +17,7 @@ from sfi_gguf.measure.eval.lookups import MAX_UUIDS
 from sfi_gguf.measure.eval.tasks import MIN_DEPTH, code_document, prose_document
 from sfi_gguf.measure.eval.wording import NEEDLES, NOUNS, PAIRS, PARAPHRASES
 
-LOOKUPS = ("needle", "multi-key", "multi-value", "json", "paraphrase", "later-turn")
+LOOKUPS = ("needle", "multi-key", "multi-value", "similar", "json", "paraphrase", "later-turn")
 FUNCTION_WORDS = {"the", "is", "has"}
 DEPTH = 7000
 

@@ -47,13 +47,17 @@ def test_a_sparse_batch_whose_heads_want_unequal_numbers_of_rows(layer):
 def test_steps(layer):
     layer.run(layer.queries(), Step(kind=DENSE, n_rows=16000))
     check(layer.runner, 0.95)
-    slow, _ = layer.slow(layer.queries(), 16001, 1024, n_scout=1000, look_ahead=16)
-    slow, _ = layer.slow(layer.queries(), 16002, 1024, 1024, 15616, n_scout=1000, look_ahead=16)
-    slow_counts = layer.runner.counts
-    check(layer.runner, 0.35)  # one thread ranks a KV head's rows, while others may have no head
+    for n_rows, n_coded in ((16001, 0), (16002, 15616)):
+        slow, _ = layer.slow(layer.queries(), n_rows, 0, 0, n_coded, n_scout=SfiConfig().scout)
+        check(layer.runner, 0.65)  # one thread codes a KV head's last block
     layer.fast(layer.queries(), slow, 16003)
-    layer.runner.counts = slow_counts + SfiConfig().min_span * layer.runner.counts
     check(layer.runner, 0.8)
+
+
+def test_a_slow_step_that_selects(layer):
+    layer.slow(layer.queries(), 16001, 1024, look_ahead=16)
+    layer.slow(layer.queries(), 16002, 1024, 1024, look_ahead=16)
+    check(layer.runner, 0.35)  # one thread ranks a KV head's rows, while others may have no head
 
 
 @pytest.mark.parametrize("threads", THREADS)

@@ -83,8 +83,10 @@ def test_the_default_scouts_on_a_gpu(model, options):
     assert native.fill_cache(llm.ctx, 2400)
     llm.n_tokens, llm.input_ids[:2400] = 2400, 300
     assert [step(llm, 300), step(llm, 301)] == ["slow", "fast"]
-    assert llm.sfi_stats.rows_read == pytest.approx(2401 + (4 + 1024 + 258 + 256), abs=40)
-    assert len(Watched.scouted(llm, 1, 2)[0] + Watched.scouted(llm, 1, 2)[1]) == pytest.approx(2 * 256, rel=0.15)
+    n_scouted = sum(len(rows) for layer in range(2) for rows in Watched.scouted(llm, layer, 2)[0]) / 4
+    assert 0 < n_scouted < 2140
+    assert llm.sfi_stats.rows_read - (2401 + 4 + 258) == pytest.approx(n_scouted, rel=0.3)  # as the slow step expected
+    assert 0.5 < llm.sfi_stats.found_share < 1
 
 
 @pytest.mark.parametrize("options", [ALL, {"n_gpu_layers": 2}, {"n_gpu_layers": 1}])

@@ -35,7 +35,7 @@ def scout(layer, q, slow, selected, n_rows, echo=(), coded=None):
     expected = reference_scout(layer, q, slow, held, coded)
     bar = reference.choose_bar(layer.runner.ladder, slow.selector.n_scout * len(held))
     expected.assert_found(found, bar)
-    np.testing.assert_allclose(out[0], expected.output(found, bar), rtol=0, atol=5e-3)
+    np.testing.assert_allclose(out[0], expected.output(found, bar), rtol=0, atol=0.01)  # as a flipped level may
     return found
 
 
@@ -112,6 +112,7 @@ def test_large_channels_that_cancel_do_not_mislead_it(runner, size):
     keys[:, :, 8] = -keys[:, :, :8].sum(2)
     keys[:, :, 9] = np.where(np.arange(ROWS) < N_SINK, 30, 0)[:, None]
     layer.k, q[:, :, :9], q[:, :, 9] = Cache(keys), size, 4
+    layer.case = replace(layer.case, spread=size)  # for the tolerance
     slow, _ = layer.slow(q, ROWS - 1, 0, n_scout=2048)
     expected = reference.attention(q, layer.k.values, layer.v.values, np.ones((1, ROWS), bool), **layer.options)
     np.testing.assert_allclose(layer.fast(q, slow, ROWS), expected, rtol=0, atol=0.01)

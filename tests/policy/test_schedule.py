@@ -51,11 +51,10 @@ def test_selected_is_a_sixteenth_of_the_context_within_limits():
     assert SfiConfig.paper().selected(131072) == 2016
 
 
-def test_with_the_scout_slow_steps_are_rare_and_its_rows_grow_with_the_context():
+def test_with_the_scout_slow_steps_are_rare_and_no_row_is_selected():
     assert slow_steps([WORD] * 400, SfiConfig()) == [0, 192, 384]
     assert slow_steps([STOP] * 200, SfiConfig()) == [0, 96, 192]
-    assert [SfiConfig().scouted(n) for n in (3000, 16384, 131072)] == [256, 1024, 2048]
-    assert [SfiConfig.fast().scouted(n) for n in (3000, 8192, 131072)] == [256, 512, 512]
+    assert SfiConfig().selected(131072) == SfiConfig.fast().selected(131072) == 0
     assert SfiConfig().budget(2000) == SfiConfig(scout=0).budget(2000) == 2052
 
 
@@ -69,7 +68,7 @@ def test_a_field_that_restates_its_default_changes_nothing(base, name):
     assert SfiConfig(**base | {name: getattr(config, name)}) == config
 
 
-@pytest.mark.parametrize("given", [{"pool": 4}, {"max_selected": 2048}, {"max_span": 100}, {"min_selected": 512}])
+@pytest.mark.parametrize("given", [{"pool": 4}, {"max_selected": 2048}, {"max_span": 100}])
 def test_a_field_changes_only_itself(given):
     assert vars(SfiConfig(**given)) == vars(dataclasses.replace(SfiConfig(), **given)) == vars(SfiConfig()) | given
     assert SfiConfig(**given).reads_sparsely
@@ -86,6 +85,8 @@ def test_the_published_method_has_no_scout():
 
 def test_a_default_limit_gives_way_to_one_that_is_given():
     assert SfiConfig(min_selected=2048).selected(32768) == 2048
+    assert dataclasses.replace(SfiConfig(), min_selected=512).selected(32768) == 512
+    assert dataclasses.replace(SfiConfig(), scout=0).selected(32768) == 2048
     assert (SfiConfig(max_span=32).min_span, SfiConfig(scout=0, min_span=100).max_span) == (32, 100)
 
 

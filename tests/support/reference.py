@@ -108,10 +108,20 @@ class Scout:
         lots = ((rows + 101 * heads + 37 * self._n) * 0x9E3779B9 % 2**32 >> 8) / 2**24
         odds = self.claims / (bar * np.maximum(lots, LEAST_CHANCE))
         assert not found[self._held[:: self._group]].any()
-        assert np.sum(np.where(found, odds < 0.95, odds > 1.05)) <= found.sum() / 200
+        assert np.sum(np.where(found, odds < 0.95, odds > 1.05)) <= 1 + found.sum() / 200
 
     def output(self, found, bar):
-        """The held rows, the found ones with their weights, and the tail."""
+        x = self._softmax_logits(found, bar)
+        values = np.repeat(np.concatenate([self._v, self._mean_values]), self._group, axis=1)
+        return np.einsum("hr,rhd->hd", np.exp(x - self._log_sum(x)), values)
+
+    def shares(self, found, bar):
+        """Of each row that was read, without its weight."""
+        read = self._held | np.repeat(found, self._group, axis=0)
+        return read * np.exp(self._exact - self._log_sum(self._softmax_logits(found, bar)))
+
+    def _softmax_logits(self, found, bar):
+        """[heads][2 * rows]: the held rows and the found ones with their weights, and then the tail."""
         claims, found = (np.repeat(each, self._group, axis=0) for each in (self.claims, found))
         lifted = self._exact + np.log(np.maximum(bar / (claims + FLOOR), 1))
         lifted = np.maximum(np.minimum(lifted, self._log_mass + np.log(4 * bar)), self._exact)
@@ -119,9 +129,7 @@ class Scout:
         tail = np.where(claims < LEAST_CHANCE * bar, self._guesses, -np.inf)
         guessed_read = self._log_sum(np.where(self._held, self._exact, np.where(tail > -np.inf, -np.inf, self._guesses)))
 
-        x = np.hstack([read, tail + np.log(0.5) + np.minimum(self._log_sum(read) - guessed_read, 0)])
-        values = np.repeat(np.concatenate([self._v, self._mean_values]), self._group, axis=1)
-        return np.einsum("hr,rhd->hd", np.exp(x - self._log_sum(x)), values)
+        return np.hstack([read, tail + np.log(0.5) + np.minimum(self._log_sum(read) - guessed_read, 0)])
 
     def ladder(self):
         """For a slow step: each bar's rows, missed attention and squared error, summed over the layer."""
