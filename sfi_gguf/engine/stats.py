@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-_COUNTERS = ("fast_steps", "slow_steps", "dense_steps", "rows_read", "rows_total", "drafted", "accepted", "checks", "found")
+_COUNTERS = (
+    "fast_steps",
+    "slow_steps",
+    "dense_steps",
+    "rows_read",
+    "rows_total",
+    "drafted",
+    "accepted",
+    "checks",
+    "found",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -130,7 +130,9 @@ def _forcing(portable: bool) -> Iterator[None]:
 
 def _logits(job: Job) -> Logits:
     tokens = np.random.default_rng(0).integers(_SHAPE.vocabulary, size=_PROMPT + _STEPS).tolist()
-    config = ContextConfig(sfi=replace(_ALL_SELECTED, scout=_ALL_SCOUTED.scout), n_threads=job.threads, on_gpu=job.place.on_gpu)
+    config = ContextConfig(
+        sfi=replace(_ALL_SELECTED, scout=_ALL_SCOUTED.scout), n_threads=job.threads, on_gpu=job.place.on_gpu
+    )
     rows = []
     with (
         backend.logged(),

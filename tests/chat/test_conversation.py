@@ -40,7 +40,7 @@ def test_a_real_model_answers_about_a_file_and_then_a_follow_up(smol, tmp_path):
         assert "marzipan" in result.text
         assert {type(piece) for piece in pieces} == {Text}
         assert "".join(piece.text for piece in pieces) == result.text
-        assert progress == [(0, result.prompt_tokens), (result.prompt_tokens, result.prompt_tokens)]
+        assert progress == [(n, result.prompt_tokens) for n in (0, result.prompt_tokens - 1, result.prompt_tokens)]
         assert result.prompt_speed > 0 < result.reply_speed
         assert [message["role"] for message in chat.messages] == ["user", "assistant"]
         assert chat.messages[1] == {"role": "assistant", "content": result.text}
@@ -185,7 +185,9 @@ def test_the_cache_starts_small_and_grows_during_a_reply(endless):
         assert [slot.shape.size for slot in slots(model)] == [1024]
         result = chat.ask("go on", max_tokens=1100)
         assert (result.text, result.finish_reason) == (MARKERS[7] * 1100, "length")
-        assert result.sfi.dense_steps == 1100  # one batch, and a step for each token but the last
+        assert (
+            result.sfi.dense_steps == 1101
+        )  # a batch, the prompt's last token, and a step for each token but the last
         assert [slot.shape.size for slot in slots(model)] == [2048]
 
 

@@ -46,7 +46,8 @@ def test_short_requests_pass_a_long_reading_which_loses_nothing(model):
     assert [reply.result().text for reply in short] == [marker * 3 for marker in MARKERS[1:8]]
     assert not any(ended)
     assert long.result().text == A * 3
-    assert progress == [*range(0, long.result().prompt_tokens, 128), long.result().prompt_tokens]
+    n_prompt = long.result().prompt_tokens
+    assert progress == [*range(0, n_prompt, 128), n_prompt - 1, n_prompt]
 
 
 def test_a_guest_leaves_alone_the_context_whose_start_it_shares(model):

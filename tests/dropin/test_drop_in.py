@@ -57,9 +57,9 @@ def test_stats_count_the_rows_that_the_scout_finds(tiny):
     llm.eval(PROMPT)
     llm.eval([300])
     llm.eval([301])
-    found = [len(rows) for layer in (0, 1) for rows in llm.scouted(layer, 2)]
+    found = [len(rows) for layer in (0, 1) for rows in llm.scouted(layer, 2)[0]]
     assert 12 < np.mean(found) < 48
-    assert llm.sfi_stats.rows_read == 201 + (4 + 24 + 18) + sum(found) // 4
+    assert llm.sfi_stats.rows_read == pytest.approx(201 + (4 + 24 + 18) + np.mean(found), abs=0.5)
 
 
 def test_stats_count_the_rows_read_and_outlive_the_model(tiny):

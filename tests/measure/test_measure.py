@@ -44,7 +44,13 @@ pytestmark = pytest.mark.usefixtures("prompts")
 
 def test_ratios_are_against_stocks_best_setting_and_the_limit_follows_the_bytes_read():
     def timing(*steps, **fields):
-        return [Timing(steps=[Step(seconds, 0.9 * seconds, Kind[kind.upper()]) for seconds, kind in steps], operations=2000, **fields)]
+        return [
+            Timing(
+                steps=[Step(seconds, 0.9 * seconds, Kind[kind.upper()]) for seconds, kind in steps],
+                operations=2000,
+                **fields,
+            )
+        ]
 
     results = {
         Engine("sfi", SfiConfig()): timing(

@@ -9,10 +9,10 @@ from test_scout import (  # noqa: F401  (they run again here, on this file's fix
     ROWS,
     scout,
     test_a_fast_step_draws_rows_by_their_claims_and_adds_the_tail,
-    test_a_slow_step_tries_each_bar_on_its_own_queries,
-    test_an_earlier_selection_hides_no_row_once_it_is_given_up,
     test_a_row_that_no_earlier_query_wanted_is_found_and_the_others_are_not_read,
     test_a_slow_step_codes_only_new_blocks_and_the_one_that_was_not_full,
+    test_a_slow_step_tries_each_bar_on_its_own_queries,
+    test_an_earlier_selection_hides_no_row_once_it_is_given_up,
     test_large_channels_that_cancel_do_not_mislead_it,
     test_queries_and_keys_without_meaning_find_only_candidates,
 )

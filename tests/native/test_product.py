@@ -117,7 +117,9 @@ def test_sums_do_not_overflow_on_aligned_operands_and_zeros_stay_finite(runner, 
 
 
 @pytest.mark.parametrize("name", TYPES)
-@pytest.mark.parametrize(("n_tokens", "shares_x", "threads"), [(1, True, 3), (9, False, 2), (90, True, 5), (600, False, 2)])
+@pytest.mark.parametrize(
+    ("n_tokens", "shares_x", "threads"), [(1, True, 3), (9, False, 2), (90, True, 5), (600, False, 2)]
+)
 def test_each_use_of_an_expert_gets_that_matrixs_product(runner, name, n_tokens, shares_x, threads):
     """Some experts get many tokens, some a few and one none. A choice of -1 gives zeros."""
     rng, n_rows, kind = np.random.default_rng(n_tokens), 40, TYPES.index(name)

@@ -193,7 +193,7 @@ class Runner:
         return out, slots
 
     def multiply(self, weight_type, weights, n_rows, x, threads, choices=None, n_experts=1):
-        """For a runner that was started with an argument. x: [tokens][columns], or with experts [tokens][uses][columns].
+        """For a runner started with an argument. x: [tokens][columns], or with experts [tokens][uses][columns].
 
         `choices` is [tokens][uses], and the result then [tokens][uses][rows].
         """

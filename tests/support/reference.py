@@ -69,14 +69,16 @@ def code_guesses(q, block, scale):
 
     weights, d = q * np.repeat(spread, len(q) // len(spread), axis=0), q.shape[1]
     units = np.abs(weights).max(1, keepdims=True) / (127 if d <= 160 else 2 * 32767 // (3 * d)) + FLOOR
-    guesses = logits(q[None], mean[None], scale) + logits((units * np.rint(weights / units))[None], sizes * levels, scale)
+    guesses = logits(q[None], mean[None], scale) + logits(
+        (units * np.rint(weights / units))[None], sizes * levels, scale
+    )
     return guesses[0], 0.346 * scale * np.linalg.norm(weights, axis=1, keepdims=True)
 
 
 class Scout:
     """One step's scouting. q: [heads][d]; `held` ([KV heads][rows]) are the rows that it reads anyway.
 
-    `k` and `v` have the step's rows, and `coded` the keys and values that the last slow step had. The CPU op is `rough`.
+    `k` and `v` have the step's rows, and `coded` the last slow step's keys and values. The CPU op is `rough`.
     """
 
     def __init__(self, q, k, v, coded, n_candidates, held, *, rough, scale, softcap=0.0, sinks=None):
@@ -127,7 +129,9 @@ class Scout:
         lifted = np.maximum(np.minimum(lifted, self._log_mass + np.log(4 * bar)), self._exact)
         read = np.where(self._held, self._exact, np.where(found, lifted, -np.inf))
         tail = np.where(claims < LEAST_CHANCE * bar, self._guesses, -np.inf)
-        guessed_read = self._log_sum(np.where(self._held, self._exact, np.where(tail > -np.inf, -np.inf, self._guesses)))
+        guessed_read = self._log_sum(
+            np.where(self._held, self._exact, np.where(tail > -np.inf, -np.inf, self._guesses))
+        )
 
         return np.hstack([read, tail + np.log(0.5) + np.minimum(self._log_sum(read) - guessed_read, 0)])
 
