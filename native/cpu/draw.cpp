@@ -10,10 +10,10 @@ namespace {
 
 // A query needs a probe of its own if its logits may differ from an earlier probe's by more than the root of this, at a
 // key that lies straight along their difference. The less attention it pays to far rows, the more it may differ.
-constexpr float kReach = 96.0f;
+constexpr float kReach = 40.0f;
 
 // A row is certain to be read if it holds this share of a probe's attention, over the root of the probe's followers.
-constexpr float kCertainShare = 1.0f / 128;
+constexpr float kCertainShare = 1.0f / 64;
 
 // The most that a drawn row counts for. Without a limit, one wrong guess could take over a softmax.
 constexpr float kMaxLogWeight = 4.1588831f; // of 64
@@ -180,7 +180,7 @@ void Draw::choose_probes(const Params & p, const Landscape & land, const Partial
         const int   token    = leaders[i];
         const float by_share = log_mass[token] + std::log(kCertainShare / std::sqrt(float(followers[i])));
         // A query that looks everywhere has no row above that bar. This one then takes them all.
-        const float by_sample = sampled_[token * s_.n_head + head].max - 1.0f - 3.0f * std::log(need[token]);
+        const float by_sample = sampled_[token * s_.n_head + head].max - 3.0f * std::log(need[token]);
         add_probe(p, token, head, std::min(by_share, by_sample));
     }
 }

@@ -267,18 +267,22 @@ template <class Weights> struct InBlocks {
         }
 
         SFI_INLINE void multiply(int row, const Tokens & tokens, int n, float * out) const {
+            Vec totals[kTileRows][kPanelVecs];
+            out += row * kPanel;
+            for_tile([&](int r, int x) SFI_INLINE_LAMBDA { totals[r][x] = load(out + r * kPanel + x * kLanes); });
             for (int b = 0; b < n / kBlock; ++b) {
                 Tile sums;
                 for_tile([&](int r, int x) SFI_INLINE_LAMBDA { sums[r][x] = QuadSums{}; });
                 add_products<kIsInterleaved, kBlock>(quants + row * kSpan + b * place_of<kIsInterleaved>(0, kBlock),
                                                      tokens.quants + b * kBlock * kPanel, sums);
+                const float * scales = scale[b] + row;
                 for_tile([&](int r, int x) SFI_INLINE_LAMBDA {
                     const Vec dots = fma(quads_to_float(sums[r][x]), load(tokens.unit[b] + x * kLanes),
                                          load(tokens.sum[b] + x * kLanes));
-                    float *   at   = out + (row + r) * kPanel + x * kLanes;
-                    store(at, fma(dots, splat(scale[b][row + r]), load(at)));
+                    totals[r][x]   = fma(dots, splat(scales[r]), totals[r][x]);
                 });
             }
+            for_tile([&](int r, int x) SFI_INLINE_LAMBDA { store(out + r * kPanel + x * kLanes, totals[r][x]); });
         }
     };
 };

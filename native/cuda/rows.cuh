@@ -46,7 +46,7 @@ class RowList {
             row = i < n_cached_ ? i + n_skip_ : kHidden;
         } else if (i >= n_sink_) {
             const int echo = call_.p.step->echo[i - n_sink_];
-            row            = call_.p.step->n_held > 0 && call_.held(kv_head_)[echo / kWarp] >> echo % kWarp & 1 ? kHidden : echo;
+            row = call_.p.step->n_held > 0 && call_.held(kv_head_)[echo / kWarp] >> echo % kWarp & 1 ? kHidden : echo;
         }
         return TileRows(row);
     }
