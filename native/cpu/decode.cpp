@@ -194,7 +194,7 @@ class Steps {
 
         const Scout scout(pass.params(), step.guesses, scout_scratch_, kv_head, part, n_parts_,
                           [&](int head) { return step.partials.first(n_shares_).log_mass(pass.params(), head); });
-        const int   n = scout.find(bar, step.partials, share + n_finds_);
+        const int   n = scout.find(bar, step.partials, share + n_finds_, i == s_.n_tokens - 1);
 
         Lift lift{scout_scratch_.log_weights, scout_scratch_.log_masses, std::log(kMostBars * bar)};
         gather(pass.params(), kv_head, scout_scratch_.rows, n, [&](const Tile & tile) {

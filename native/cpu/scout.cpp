@@ -102,7 +102,6 @@ int Scout::draw(int block, const float * claims, float bar, int n) const {
             const Vec least = mul(max(load(lots + done + i), splat(kLeastChance)), splat(bar));
             found |= uint64_t(greater_bits(load(claims + done + i), least)) << i;
         }
-        state_.found[kv_head_ * state_.n_words + (first + done) / 64] = found;
         for_each_bit(found, done, [&](int i) {
             scratch_.rows[n]          = first + i;
             scratch_.log_weights[n++] = claims[i];
@@ -136,7 +135,15 @@ void Scout::add_to_tail(int block, const float * claims, float least, const Part
     }
 }
 
-int Scout::find(float bar, const Partials & partials, int tail) const {
+void Scout::mark(int n) const {
+    uint64_t * const found = state_.found + kv_head_ * state_.n_words;
+    for (int block = part_; block < n_blocks_; block += n_parts_) {
+        std::fill_n(found + block * kCodeRows / 64, kCodeRows / 64, 0);
+    }
+    std::for_each(scratch_.rows, scratch_.rows + n, [&](int row) { found[row / 64] |= uint64_t(1) << row % 64; });
+}
+
+int Scout::find(float bar, const Partials & partials, int tail, bool marks) const {
     partials.clear(tail, {first_head_, first_head_ + s_.group()});
 
     const float least = kLeastChance * bar;
@@ -153,9 +160,12 @@ int Scout::find(float bar, const Partials & partials, int tail) const {
             n = draw(block, claims, bar, n);
             add_to_tail(block, claims, least, partials, tail);
         } else {
-            std::fill_n(state_.found + kv_head_ * state_.n_words + block * kCodeRows / 64, kCodeRows / 64, 0);
             add_to_tail(block, nullptr, least, partials, tail);
         }
+    }
+
+    if (marks) {
+        mark(n);
     }
 
     float * const weights = scratch_.log_weights;

@@ -60,7 +60,8 @@ class Scout {
     }
 
     // Lists the rows to read in the scratch and returns their number. The tail goes to that part of `partials`.
-    int find(float bar, const Partials & partials, int tail) const;
+    // With `marks`, which only one step of a draft may have, the rows are also noted in the state.
+    int find(float bar, const Partials & partials, int tail, bool marks) const;
 
     // For a slow step: adds what each bar would have read and missed. `logits` are the KV head's exact ones,
     // [group][stride], and `all` is its softmax.
@@ -71,6 +72,7 @@ class Scout {
     bool has_claims_above(float bar, int block) const;
     void get_claims(int block, float * claims) const;
     int  draw(int block, const float * claims, float bar, int n) const;
+    void mark(int n) const;
     void add_to_tail(int block, const float * claims, float least, const Partials & partials, int tail) const;
 
     const Params &       p_;

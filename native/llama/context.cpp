@@ -21,7 +21,9 @@ Context::Context(llama_kv_cache & cache, const sfi_options & options, bool no_al
     options_(options),
     has_gpu_(has_gpu),
     layers_(no_alloc),
-    planner_(std::clamp<int>(options.largest.n_selected, 0, int(cache.get_size())), options.largest.n_scout > 0) {}
+    planner_(std::clamp<int>(options.largest.n_selected, 0, int(cache.get_size())), options.largest.n_scout > 0) {
+    status_.found_share = -1.0f;
+}
 
 const Layer & Context::layer(int il, const Shape & shape, const ggml_tensor * k, const Home & home) {
     planner_.add_layer(shape);

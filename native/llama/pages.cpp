@@ -42,7 +42,11 @@ void move_weights(ggml_tensor * tensor, void * mapped) {
     const size_t size = ggml_nbytes(tensor);
     ggml_backend_tensor_set(tensor, mapped, 0, size);
 #if defined(_WIN32)
-    VirtualUnlock(mapped, size); // pages that were not locked leave the working set
+    // Pages that were not locked leave the working set. Those at the ends may hold a neighbour, and be locked for it.
+    constexpr size_t kEnd = 64 << 10;
+    if (size > 2 * kEnd) {
+        VirtualUnlock(static_cast<char *>(mapped) + kEnd, size - 2 * kEnd);
+    }
 #else
     advise(mapped, size, uintptr_t(sysconf(_SC_PAGESIZE)), MADV_DONTNEED);
 #endif

@@ -12,6 +12,9 @@ int64_t sfi_multiply(int32_t n_rounds) { return sfi::cpu_function<int64_t(int)>(
 void sfi_get_work(const llama_model * model, sfi_work * work) {
     const int64_t n_experts = model->hparams.n_expert, n_used = model->hparams.n_expert_used_max();
 
+    const llama_layer & layer = model->layers.back();
+    const std::string   last  = "blk." + std::to_string(model->layers.size() - 1) + ".";
+
     *work = {};
     for (const auto & entry : model->tensors_by_name) {
         const ggml_tensor * t = entry.second;
@@ -22,6 +25,11 @@ void sfi_get_work(const llama_model * model, sfi_work * work) {
             return n_experts > 1 && t->ne[2] == n_experts ? n / n_experts * n_used : n;
         };
         work->weight_bytes += used(int64_t(ggml_nbytes(t)));
-        work->operations += t == model->output || ggml_is_vector(t) ? 0 : 2 * used(ggml_nelements(t));
+        // Of the last layer, a prompt needs only K and V.
+        const bool in_last = entry.first.rfind(last, 0) == 0;
+        const bool is_kv   = in_last && (t == layer.wk || t == layer.wv || t == layer.wqkv);
+        if (t != model->output && !ggml_is_vector(t) && (!in_last || is_kv)) {
+            work->operations += 2 * used(ggml_nelements(t));
+        }
     }
 }

@@ -58,9 +58,9 @@ struct Form {
         const sfi_selector & selector = step.selector;
 
         scouts = portable::scouts(s, step);
-        // Spans are coarser than rows, so the scout may read twice as many. It takes an eighth of a shorter context.
+        // Spans are coarser than rows, and echo takes up to 256 of them, so the limit is four times as high.
         const int n_candidates = candidates(step, scouts).size();
-        const int n_scouted    = std::min(2 * selector.n_scout, kLeastScouted + n_candidates / 8);
+        const int n_scouted    = std::min(4 * selector.n_scout, kLeastScouted + n_candidates / 8);
         n_own = scouts ? std::min(round_up(selector.n_selected + n_scouted, kSpan), n_candidates) : selector.n_selected;
 
         if (kind == SFI_STEP_FAST) {

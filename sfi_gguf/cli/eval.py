@@ -24,7 +24,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
         description="Run dense attention, the published method and our default side by side.",
         epilog="fast is --attention fast. "
         "cut is the default with the share of the rows that it has at 32k. paper-matched and paper-cut give the "
-        "published method the budget of default and of cut. q8_0 and q4_0 are the default over a quantized KV cache. "
+        "published method the most rows that default and cut read. q8_0 and q4_0 are the default over a quantized KV cache. "
         "Each no-PART is the default without that part. no-scout also reads densely, "
         "and no-look-ahead and the two pools are relative to that. Ctrl-C prints what has been measured so far.",
     )

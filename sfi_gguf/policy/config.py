@@ -42,7 +42,7 @@ class SfiConfig:
         sink: The first rows, always read.
         recent: Rows before the last slow step that are always read, with all rows since.
         min_selected: Each KV head selects a sixteenth of the context, but at least this many rows.
-        max_selected: And at most this many.
+        max_selected: And at most this many. Without the scout, 0 in either stands for its default.
         min_span: Steps after a slow step before a boundary makes the next one.
         max_span: Steps after which a slow step comes without a boundary.
         echo: The most rows that a fast step finds from the token ids. 0 turns echo off.
@@ -76,8 +76,9 @@ class SfiConfig:
 
     def __post_init__(self) -> None:
         fields = self.__dict__
-        for name in ("min_selected", "max_selected"):  # `dataclasses.replace` passes the default's zeros on
-            if fields[name] == self.max_selected == 0:
+        # `dataclasses.replace` passes the default's zeros on.
+        for name in ("max_selected",) if self.scout else ("min_selected", "max_selected"):
+            if type(fields[name]) is int and fields[name] == 0:
                 fields[name] = _BY_SCOUT
         defaults = _WITH_SCOUT if self.scout else _WITHOUT_SCOUT
         unset = {name: value for name, value in defaults.items() if fields[name] is _BY_SCOUT}
@@ -97,8 +98,6 @@ class SfiConfig:
             if low not in unset and high not in unset:
                 raise ValueError(f"{low} ({fields[low]}) must not exceed {high} ({fields[high]})")
             fields[low] = fields[high] = fields[high if low in unset else low]
-        if not (self.scout or self.min_selected):
-            raise ValueError("without the scout, min_selected must be at least 1")
 
     @classmethod
     def paper(cls) -> SfiConfig:

@@ -73,7 +73,7 @@ def test_a_tokens_work_has_every_matrix_once_and_no_table_that_it_only_looks_up(
     path = shapes.write_model(tmp_path / "shape.gguf", replace(TINY_SHAPE, tied=tied), "a text")
     in_layers, in_norms = 2 * (4 * 64 * 256 + 3 * 64 * 64), 2 * (2 * 64 + 2 * 32) + 64
     with closing(Weights(path)) as weights:
-        assert weights.work.operations == 2 * in_layers
+        assert weights.work.operations == in_layers + 2 * (2 * 64 * 256)  # one layer, and K and V
         assert weights.work.weight_bytes == (in_layers + 9000 * 64) * 18 // 32 + 4 * in_norms
 
 
@@ -183,8 +183,8 @@ def test_estimates():
 
 def test_compared_policies_have_the_budgets_that_they_claim():
     (cut,), (paper_cut,), (matched,) = (policies.named(name, 7000) for name in ("cut", "paper-cut", "paper-matched"))
-    assert cut.config.budget(7000) / 7000 == pytest.approx(SfiConfig().budget(32768) / 32768, rel=0.01)
-    assert paper_cut.config.budget(7000) == cut.config.budget(7000)
+    assert (cut.config.recent, cut.config.echo, cut.config.scout) == (54, 54, 437)
+    assert paper_cut.config.selected(7000) == 54 + 437
     assert matched.config.selected(7000) == SfiConfig().echo + SfiConfig().scout
     assert all(policies.named(name, 7000) for name in eval_command.POLICIES)
 

@@ -87,6 +87,7 @@ def test_a_default_limit_gives_way_to_one_that_is_given():
     assert SfiConfig(min_selected=2048).selected(32768) == 2048
     assert dataclasses.replace(SfiConfig(), min_selected=512).selected(32768) == 512
     assert dataclasses.replace(SfiConfig(), scout=0).selected(32768) == 2048
+    assert dataclasses.replace(SfiConfig(max_selected=2048), scout=0).min_selected == 1536
     assert (SfiConfig(max_span=32).min_span, SfiConfig(scout=0, min_span=100).max_span) == (32, 100)
 
 

@@ -163,7 +163,7 @@ class WatchedPortable(Traced):
         assert (spans.all(2) == spans.any(2)).all()
         echo = [row // SPAN - first for row in step.echo[: step.n_echo] if first <= row // SPAN < end]
         grades = reference.span_grades(call.q, call.k[first * SPAN : end * SPAN], echo, scale=call.options["scale"])
-        n = min(-(-(s.n_selected + 2 * s.n_scout) // SPAN), end - first)
+        n = min(-(-(s.n_selected + min(4 * s.n_scout, 1280 + end - first)) // SPAN), end - first)
         reference.assert_best(
             np.array([np.flatnonzero(found) for found in spans.all(2)]), np.log(grades), n, self.slack
         )

@@ -42,24 +42,20 @@ def named(name: str, depth: int) -> list[Policy]:
     configs = {
         **AT_ANY_DEPTH,
         "cut": _cut(depth),
-        "paper-matched": _paper_within(SfiConfig(), depth),
-        "paper-cut": _paper_within(_cut(depth), depth),
+        "paper-matched": _paper_within(SfiConfig()),
+        "paper-cut": _paper_within(_cut(depth)),
     }
     return [Policy(name, configs[name])]
 
 
 def _cut(depth: int) -> SfiConfig:
-    """The default, with its budget cut to the share of `depth` that it has of 32k."""
+    """The default, with each of its limits cut to the share of `depth` that it has of 32k."""
     default = SfiConfig()
-    if depth >= _CLAIMED_DEPTH:
-        return default
-    budget = default.budget(_CLAIMED_DEPTH) * depth // _CLAIMED_DEPTH
-    recent, echo = min(default.recent, budget // 4), min(default.echo, budget // 4)
-    scout = (budget - default.sink - recent - echo) // 2  # a scouted row counts twice
-    return replace(default, recent=recent, echo=echo, scout=max(scout, 1))
+    recent, echo, scout = (max(n * depth // _CLAIMED_DEPTH, 1) for n in (default.recent, default.echo, default.scout))
+    return replace(default, recent=recent, echo=min(echo, default.echo), scout=scout)
 
 
-def _paper_within(ours: SfiConfig, depth: int) -> SfiConfig:
-    """The published method with the whole of our budget, so that it reads no fewer rows."""
-    selected = max(ours.budget(depth) - ours.sink - ours.recent, ours.echo + ours.scout)
+def _paper_within(ours: SfiConfig) -> SfiConfig:
+    """The published method with as many rows as ours may read at most."""
+    selected = ours.echo + ours.scout
     return replace(SfiConfig.paper(), recent=ours.recent, min_selected=selected, max_selected=selected)
