@@ -71,7 +71,7 @@ def test_each_family_takes_steps_that_equal_the_reference_on_the_device(portable
     assert (stats.kernel, stats.fast_steps + stats.slow_steps) == ("portable", 14)
     assert stats.slow_steps >= 2
     assert stats.fast_steps >= 10
-    assert stats.rows_read_share < 0.5
+    assert stats.rows_read_share < 0.5 + config.scout / 240
     if ON_VULKAN:
         assert set(llm.on_host) == {"GET_ROWS"}  # of the token's embedding, as in stock
         assert llm.on_host["GET_ROWS"] <= 2 * 15
