@@ -24,8 +24,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
         description="Run dense attention, the published method and our default side by side.",
         epilog="fast is --attention fast. "
         "cut is the default with the share of the rows that it has at 32k. paper-matched and paper-cut give the "
-        "published method the most rows that default and cut read. q8_0 and q4_0 are the default over a quantized KV cache. "
-        "Each no-PART is the default without that part. no-scout also reads densely, "
+        "published method the most rows that default and cut read. q8_0 and q4_0 are the default over a quantized KV "
+        "cache. Each no-PART is the default without that part. no-scout also reads densely, "
         "and no-look-ahead and the two pools are relative to that. Ctrl-C prints what has been measured so far.",
     )
     add = parser.add_argument
