@@ -7,8 +7,10 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 import tiny_models
 from chat_tools import n_read, open_model, slots, words
@@ -16,7 +18,9 @@ from chat_tools import n_read, open_model, slots, words
 from sfi_gguf import Conversation, ModelError
 from sfi_gguf.engine import backend, host, native
 from sfi_gguf.engine.context import Cancel, Context
+from sfi_gguf.engine.weights import Weights
 from sfi_gguf.kv import kv_file
+from sfi_gguf.measure.bench.shapes import Shape, write_model
 
 QUICK = {"max_tokens": 2, "temperature": 0}
 MB = 1 << 20
@@ -101,6 +105,17 @@ def test_weights_that_do_not_fit_are_not_repacked_where_they_cannot_be_paged(tmp
     with caplog.at_level("DEBUG", "sfi_gguf.native"), open_model(gemma.assemble(tmp_path / "m.gguf")):
         last_load = caplog.text.rpartition("load_tensors: loading model tensors")[2]
     assert ("CPU_REPACK model buffer" in last_load, "may be slow" in caplog.text) == (fits, not fits)
+
+
+@linux_only
+def test_a_files_pages_do_not_stay_beside_its_repacked_weights(tmp_path):
+    if backend.cpu_variant() == "x64":
+        pytest.skip("nothing is repacked on this CPU")
+    shape = Shape(architecture="llama", layers=8, width=1024, feed_forward=4096, heads=8, vocabulary=512)
+    path = write_model(tmp_path / "m.gguf", shape, "a b c")
+    with closing(Weights(path)):
+        resident = sum(region.rss for region in psutil.Process().memory_maps() if region.path == str(path))
+    assert resident < path.stat().st_size / 4
 
 
 def refuse_contexts(monkeypatch, refused):
