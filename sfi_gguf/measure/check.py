@@ -32,13 +32,13 @@ TOLERANCE = 0.1
 _SHAPE = shapes.Shape(
     architecture="qwen3", layers=2, width=512, feed_forward=512, heads=16, kv_heads=4, vocabulary=4096, sharpness=2.0
 )
-_PROMPT, _STEPS = 1784, 24  # the cache passes a multiple of 256 rows, where graphs are built again
+_PROMPT, _STEPS = 2296, 24  # the cache passes a multiple of 256 rows, where graphs are built again
 _TIMED_STEPS, _TIMED_SECONDS = 16, 1.0
 
 # Each op may settle a near tie in its own way, so these let it read all but the weakest few rows. The self-check,
 # which runs when a context is made, holds the choice itself to the CPU's.
-_ALL_SELECTED = SfiConfig(recent=16, min_selected=1764, echo=0, scout=0, min_span=_STEPS, max_span=_STEPS)
-_ALL_SCOUTED = SfiConfig(recent=16, echo=0, min_span=_STEPS, max_span=_STEPS)
+_ALL_SELECTED = SfiConfig(recent=16, min_selected=2276, echo=0, scout=0, min_span=_STEPS, max_span=_STEPS)
+_ALL_SCOUTED = SfiConfig(recent=16, min_selected=736, echo=0, min_span=_STEPS, max_span=_STEPS)
 
 
 @dataclass(frozen=True)
