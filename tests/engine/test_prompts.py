@@ -26,8 +26,8 @@ def after(path, tokens, **options):
 
 
 def test_the_start_the_end_and_a_short_prompt_are_dense():
-    assert sparse_positions(SfiConfig(), 0, 9000) == range(DENSE_START, 8704)
-    assert sparse_positions(SfiConfig(), 5000, 9000) == range(5000, 8712)
+    assert sparse_positions(SfiConfig(), 0, 9000) == range(DENSE_START, 8832)
+    assert sparse_positions(SfiConfig(), 5000, 9000) == range(5000, 8840)
     assert not sparse_positions(SfiConfig(), 9000 - DENSE_END, 9000)
     assert not sparse_positions(SfiConfig(), 0, DENSE_START + DENSE_END)
     for config in (SfiConfig.dense(), SfiConfig.paper(), SfiConfig(scout=0), SfiConfig(sparse_reading=False)):

@@ -60,11 +60,11 @@ def scores(x, keys, *, refine=False, look_ahead=0):
     return np.max([_shifted(z, d) - 0.1 * d for d in range(look_ahead + 1)], axis=0)
 
 
-def code_guesses(q, block, scale):
+def code_guesses(q, block, scale, nudge=0.0):
     """Each row's logit as its code tells it, and the likely error. q: [heads][d], block: keys -> [heads][rows or 1]"""
     mean, spread = _half(block.mean(0)), _half(np.maximum(block.std(0), 2**-14))
     x = (block - mean) / spread
-    levels = np.clip(np.rint(x / (np.sqrt((x**2).mean(2, keepdims=True)) + FLOOR) + 1.5), 0, 3) - 1.5
+    levels = np.clip(np.rint(x * (1 + nudge) / (np.sqrt((x**2).mean(2, keepdims=True)) + FLOOR) + 1.5), 0, 3) - 1.5
     sizes = _half((x**2).sum(2, keepdims=True) / ((levels * x).sum(2, keepdims=True) + FLOOR))
 
     weights, d = q * np.repeat(spread, len(q) // len(spread), axis=0), q.shape[1]
@@ -79,9 +79,10 @@ class Scout:
     """One step's scouting. q: [heads][d]; `held` ([KV heads][rows]) are the rows that it reads anyway.
 
     `k` and `v` have the step's rows, and `coded` the last slow step's keys and values. The CPU op is `rough`.
+    `nudge` settles a channel that lies so nearly between two levels that float32 may give it either.
     """
 
-    def __init__(self, q, k, v, coded, n_candidates, held, *, rough, scale, softcap=0.0, sinks=None):
+    def __init__(self, q, k, v, coded, n_candidates, held, *, rough, scale, softcap=0.0, sinks=None, nudge=0.0):
         self._group, self._v, self._n = len(q) // len(held), v, n_candidates
         self._held = np.repeat(held, self._group, axis=0)
         self._exact = logits(q[None], k, scale, softcap)[0]
@@ -92,7 +93,7 @@ class Scout:
         for start in range(0, n_candidates, BLOCK):
             keys, values = (each[start : start + BLOCK] for each in coded)
             rows = slice(start, min(start + BLOCK, n_candidates))
-            x, doubt = code_guesses(q, keys, scale)
+            x, doubt = code_guesses(q, keys, scale, nudge)
             x = softcap * np.tanh(x / softcap) if softcap else x
             x = np.where(self._held[:, rows], -np.inf, x[:, : rows.stop - start])
             unranked = np.where(self._held[:, rows], -np.inf, x.max(1, keepdims=True) + 2 * doubt)
