@@ -180,7 +180,7 @@ void Draw::choose_probes(const Params & p, const Landscape & land, const Partial
         const int   token    = leaders[i];
         const float by_share = log_mass[token] + std::log(kCertainShare / std::sqrt(float(followers[i])));
         // A query that looks everywhere has no row above that bar. This one then takes them all.
-        const float by_sample = sampled_[token * s_.n_head + head].max - 3.0f * std::log(need[token]);
+        const float by_sample = sampled_[token * s_.n_head + head].max - 1.0f - 3.0f * std::log(need[token]);
         add_probe(p, token, head, std::min(by_share, by_sample));
     }
 }

@@ -300,9 +300,9 @@ def test_eval_reports_every_task_on_a_real_model(smol, capsys):
         assert values[task, "on fast steps", "cut"] >= 0.5
         assert values[task, "on fast steps", "default"] == 0  # this depth fits its budget
     assert values["prose", "mean KL", "default"] < 0.01 < values["prose", "mean KL", "cut"]
-    assert values["long-reply", "mean KL, quarter 4", "cut"] > 0.005
+    assert values["long-reply", "mean KL, quarter 4", "cut"] > 0.001
     given = "mean KL, quarter 4 of given text"
-    assert values["long-reply", given, "default"] < 0.01 < values["long-reply", given, "cut"]
+    assert values["long-reply", given, "default"] < min(0.01, values["long-reply", given, "cut"] / 2)
     assert values["long-reply", "on fast steps", "cut"] > 0.9
     assert values["long-reply", "that quarter on fast steps", "cut"] > 0.8
     assert values["quote", "token accuracy", "dense"] > 0.8

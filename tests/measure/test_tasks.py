@@ -105,7 +105,8 @@ def test_text_fills_the_depth_and_runs_on_into_its_continuation(source, depth):
 def test_a_long_document_has_the_cases_asked_for(source, cases_per_task):
     found = Counter(case.task for case in make_prose(source, cases_per_task=cases_per_task).cases)
     assert 0 < found.pop("quote") <= cases_per_task
-    assert found == dict.fromkeys(LOOKUPS, cases_per_task) | {"json": min(cases_per_task, MAX_UUIDS)}
+    fewer = {"json": min(cases_per_task, MAX_UUIDS), "similar": min(cases_per_task, 12)}
+    assert found == dict.fromkeys(LOOKUPS, cases_per_task) | fewer
 
 
 def test_much_of_the_text_stays_prose(document, source):
