@@ -21,7 +21,7 @@ class Shape:
     head_size: int = 128
     vocabulary: int = 151_936
     tied: bool = True  # the output matrix is the embedding matrix
-    sharpness: float = 1.0  # about the spread of qwen3's attention logits
+    sharpness: float = 1.3  # the spread of attention's logits. With this, the scout reads as much as in a real model
 
 
 SHAPES = {
@@ -64,7 +64,10 @@ def write_model(path: Path, shape: Shape, text: str) -> Path:
     rng = np.random.default_rng(0)
     for name, dims in tensors.items():
         norm = shape.sharpness if "attn_q_norm" in name else 1.0
-        writer.write_tensor_data(np.full(dims, norm, np.float32) if len(dims) == 1 else _random_matrix(rng, *dims))
+        gain = shape.sharpness if "attn_q." in name else 1.0  # for a model without that norm
+        writer.write_tensor_data(
+            np.full(dims, norm, np.float32) if len(dims) == 1 else _random_matrix(rng, gain, *dims)
+        )
     writer.close()
     return path
 
@@ -91,10 +94,10 @@ def _tensor_shapes(s: Shape) -> dict[str, tuple[int, ...]]:
     return {f"{name}.weight": dims for name, dims in tensors.items()}
 
 
-def _random_matrix(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
-    """Scaled to keep activations near 1, with scales of both signs because nibbles average -0.5."""
+def _random_matrix(rng: np.random.Generator, gain: float, rows: int, columns: int) -> np.ndarray:
+    """Scaled to keep activations near `gain`, with scales of both signs because nibbles average -0.5."""
     blocks = rng.integers(0, 256, (rows * columns // _BLOCK_VALUES, _BLOCK_BYTES), np.uint8)
-    scales = rng.choice(np.array([-1, 1], np.float16), len(blocks)) * np.float16(columns**-0.5 / _NIBBLE_SPREAD)
+    scales = rng.choice(np.array([-1, 1], np.float16), len(blocks)) * np.float16(gain * columns**-0.5 / _NIBBLE_SPREAD)
     blocks[:, :2] = scales[:, None].view(np.uint8)
     return blocks.reshape(rows, -1)
 
