@@ -107,7 +107,7 @@ class FoundList {
     // Gives this lane's two rows their weights, for the KV head's query j.
     __device__ float2 lift(int tile, int j, float2 logits) const {
         const int   group = p_.shape.group(), first = tile * kTileRows + 2 * in_quad();
-        const float ceiling = __ldg(ceilings_ + kv_head_ * group + min(j, group - 1)); // a branch spills on sm_120
+        const float ceiling = __ldg(ceilings_ + kv_head_ * group + min(j, group - 1));
         const auto  lifted  = [&](float x, int i) {
             return i < n_rows_ ? fmaxf(fminf(x + __ldg(&rows_[i].log_weight), ceiling), x) : x;
         };

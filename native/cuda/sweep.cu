@@ -60,8 +60,8 @@ template <KvType kTypeK, KvType kTypeV, class List> class Sweep {
                 }
                 return weigh(list_.lift(tile, first + quad_index(), x), softmax, sums);
             };
-            // V is on its way while K is used, except for the one pair of types that lacks the registers on sm_120.
-            if constexpr (kTypeK == KvType::f16 && kTypeV == KvType::q8_0) {
+            // V is on its way while K is used, except where sm_90 or sm_120 lacks the registers for both.
+            if constexpr (kTypeK == KvType::f16 && (kTypeV == KvType::q8_0 || !List::kIsFirst)) {
                 const SplitPair of_rows = weights();
                 accumulate(load_values(), of_rows, s_.d_v - slice * kTileDims, sums);
             } else {
