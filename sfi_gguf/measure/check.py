@@ -37,7 +37,7 @@ _TIMED_STEPS, _TIMED_SECONDS = 16, 1.0
 
 # Each op may settle a near tie in its own way, so these let it read all but the weakest few rows. The self-check,
 # which runs when a context is made, holds the choice itself to the CPU's.
-_ALL_SELECTED = SfiConfig(recent=16, min_selected=2276, echo=0, scout=0, min_span=_STEPS, max_span=_STEPS)
+_ALL_SELECTED = SfiConfig(recent=16, min_selected=_PROMPT - 20, echo=0, scout=0, min_span=_STEPS, max_span=_STEPS)
 _ALL_SCOUTED = SfiConfig(recent=16, min_selected=736, echo=0, min_span=_STEPS, max_span=_STEPS)
 
 

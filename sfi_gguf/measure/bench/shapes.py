@@ -63,11 +63,9 @@ def write_model(path: Path, shape: Shape, text: str) -> Path:
     writer.write_ti_data_to_file()
     rng = np.random.default_rng(0)
     for name, dims in tensors.items():
-        norm = shape.sharpness if "attn_q_norm" in name else 1.0
-        gain = shape.sharpness if "attn_q." in name else 1.0  # for a model without that norm
-        writer.write_tensor_data(
-            np.full(dims, norm, np.float32) if len(dims) == 1 else _random_matrix(rng, gain, *dims)
-        )
+        gain = shape.sharpness if "attn_q" in name else 1.0  # a query norm undoes its matrix's gain, and has its own
+        data = np.full(dims, gain, np.float32) if len(dims) == 1 else _random_matrix(rng, gain, *dims)
+        writer.write_tensor_data(data)
     writer.close()
     return path
 
