@@ -55,6 +55,7 @@ target_include_directories(ggml PRIVATE ${LLAMA_DIR}/ggml/src)
 # Back ends are shared libraries, but upstream says so to their users only if it links them in.
 target_compile_definitions(ggml INTERFACE GGML_BACKEND_SHARED)
 sfi_add_sources(llama ${llama_sources})
+target_include_directories(llama PRIVATE ${LLAMA_DIR}/ggml/src)
 foreach(backend IN LISTS GGML_AVAILABLE_BACKENDS)
     if(backend MATCHES "^ggml-cpu")
         sfi_add_sources(${backend} ${cpu_sources})

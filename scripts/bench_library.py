@@ -15,12 +15,12 @@ from pathlib import Path
 from sfi_gguf import Conversation, Model, SfiConfig
 from sfi_gguf.cli.options import MODEL_HELP, positive_int
 from sfi_gguf.engine.config import ContextConfig
-from sfi_gguf.engine.host import default_threads
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.bench import shapes, timing
 from sfi_gguf.models import resolve
 from sfi_gguf.policy import Kind
+from sfi_gguf.runtime.host import default_threads
+from sfi_gguf.runtime.weights import Weights
 
 # Python's work for a token does not depend on the layers, so a thin model reaches 30,000 tokens quickly.
 THIN = shapes.Shape(architecture="llama", layers=1, width=64, feed_forward=64, heads=1, kv_heads=1, vocabulary=32_000)

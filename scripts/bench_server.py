@@ -23,9 +23,9 @@ from tabulate import tabulate
 from sfi_gguf.chat.events import Result, Text
 from sfi_gguf.chat.model import Model
 from sfi_gguf.cli.options import MODEL_HELP, positive_int, thread_count
-from sfi_gguf.engine.host import default_threads
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.bench import machine, shapes
+from sfi_gguf.runtime.host import default_threads
 from sfi_gguf.server import Server, Settings, listen
 
 MESSAGES = [{"role": "user", "content": "Write a long story about a lighthouse."}]

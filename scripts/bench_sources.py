@@ -6,14 +6,14 @@ import time
 from contextlib import closing
 
 from sfi_gguf import Document, SfiConfig
-from sfi_gguf.chat.sources import Trail
-from sfi_gguf.engine import backend
+from sfi_gguf.chat.sources import SourceFinder
 from sfi_gguf.engine.config import ContextConfig
-from sfi_gguf.engine.host import default_threads
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.loading import open_context
 from sfi_gguf.models import resolve
+from sfi_gguf.runtime import backend
+from sfi_gguf.runtime.host import default_threads
+from sfi_gguf.runtime.weights import Weights
 
 
 def measure(weights: Weights, depth: int, n_steps: int, threads: int) -> str:
@@ -25,18 +25,18 @@ def measure(weights: Weights, depth: int, n_steps: int, threads: int) -> str:
         if not context.fill(prompt):
             raise SystemExit("this model's cache cannot be filled with random rows")
         began = time.perf_counter()
-        trail = Trail(prompt, weights, [document])
+        finder = SourceFinder(prompt, weights, [document])
         fixed = time.perf_counter() - began
         seconds: dict[bool, list[float]] = {False: [], True: []}
         for i, token in enumerate(reply):
-            context.watch(trail.rows if (watches := i % 4 in (1, 2)) else range(0))
+            context.watch(finder.rows if (watches := i % 4 in (1, 2)) else range(0))
             began = time.perf_counter()
             context.step([token])
             if watches:
-                trail.add(context.peaks(depth + i), token)
+                finder.add(context.peaks(depth + i), token)
             seconds[watches].append(time.perf_counter() - began)
     began = time.perf_counter()
-    trail.sources()
+    finder.sources()
     fixed += time.perf_counter() - began
     extra = statistics.median(on / off for on, off in zip(seconds[True], seconds[False], strict=True)) - 1
     step = statistics.median(seconds[False])

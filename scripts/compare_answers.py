@@ -14,10 +14,10 @@ from contextlib import closing
 from pathlib import Path
 
 from sfi_gguf.cli.options import MODEL_HELP, positive_int, seed
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.eval import tasks
 from sfi_gguf.models import resolve
+from sfi_gguf.runtime.weights import Weights
 
 TASKS = ("needle", "multi-key", "multi-value", "json", "paraphrase")
 PLANTED = 16  # for each task

@@ -131,7 +131,7 @@ def python_layer(tree: Tree) -> Tree:
         layer[f"_llama_cpp/{name}"] = 'raise ImportError("sfi-gguf has no image or audio input: use llama_cpp")\n'
     for name in ALIASES:
         layer[f"{name}.py"] = f"import sys\n\nimport {PRIVATE}.{name} as module\n\nsys.modules[__name__] = module\n"
-    layer["llama.py"] = f"from {PRIVATE}.llama import *\nfrom sfi_gguf.engine import Llama\n"
+    layer["llama.py"] = f"from {PRIVATE}.llama import *\nfrom sfi_gguf.dropin.llama import Llama\n"
     return {name: text.encode() for name, text in layer.items()}
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from .chat.options import Options
     from .chat.reply import Reply
     from .dropin.llama import Llama
-    from .engine import SfiStats
+    from .engine.stats import SfiStats
     from .models import local_models
     from .policy import SfiConfig
 
@@ -67,7 +67,7 @@ _HOMES = {
     "Options": ".chat.options",
     "Reply": ".chat.reply",
     "SfiConfig": ".policy",
-    "SfiStats": ".engine",
+    "SfiStats": ".engine.stats",
     **dict.fromkeys(("Event", "Logprob", "Message", "Reasoning", "Result", "Text", "ToolCall"), ".chat.events"),
 }
 

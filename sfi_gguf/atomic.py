@@ -1,6 +1,7 @@
 """Writes files so that a kill or a full disk leaves the old one whole, and only the user can read them.
 
-A file is first written as a draft. Its writer holds a lock beside it, which the system frees when the writer dies.
+A file is first written under a temporary name. Its writer holds a lock beside it, which the system frees when
+the writer dies.
 """
 
 from __future__ import annotations
@@ -18,12 +19,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 _SUFFIX, _LOCK_SUFFIX = ".sfi-part", ".sfi-lock"
-_ABANDONED_AFTER = 600  # seconds since a draft was last written to, where the file system has no locks
+_ABANDONED_AFTER = 600  # seconds since its last write, where the file system has no locks
 
 
 def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
-    with replacing(Path(path)) as draft:
-        draft.write_bytes(data)
+    with replacing(Path(path)) as temporary:
+        temporary.write_bytes(data)
 
 
 @contextmanager
@@ -38,42 +39,42 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     if path.exists() and not path.is_file():
         raise OSError(0, "it is not a regular file", str(path))
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with drafting(path) as draft:
-        draft.touch(0o600, exist_ok=False)
-        yield draft
+    with temporary_for(path) as temporary:
+        temporary.touch(0o600, exist_ok=False)
+        yield temporary
         if durable:
-            with draft.open("ab") as file:
+            with temporary.open("ab") as file:
                 os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
 
 
 @contextmanager
-def drafting(path: Path) -> Iterator[Path]:
+def temporary_for(path: Path) -> Iterator[Path]:
     """Yields an unused name beside `path`, for a file or a folder. What is left under that name is removed."""
     remove_abandoned(path.parent, path.name)
-    draft = path.with_name(f"{_prefix(path.name)}{secrets.token_hex(6)}{_SUFFIX}")
-    with _owning(draft):
+    temporary = path.with_name(f"{_prefix(path.name)}{secrets.token_hex(6)}{_SUFFIX}")
+    with _owning(temporary):
         try:
-            yield draft
+            yield temporary
         finally:
-            _remove(draft)
+            _remove(temporary)
 
 
 def abandoned(folder: Path, name: str = "") -> Iterator[Path]:
-    """The drafts that killed processes left in `folder`: all, or those of the file `name`."""
-    drafts: list[Path] = []
+    """The temporaries that killed processes left in `folder`: all, or those of the file `name`."""
+    temporaries: list[Path] = []
     with suppress(OSError):
-        drafts += folder.glob(f"{glob.escape(_prefix(name)) if name else ''}*{_SUFFIX}")
-    for draft in drafts:
-        with suppress(Timeout, FileNotFoundError), _owning(draft) as has_lock:
-            age = time.time() - draft.lstat().st_mtime  # raises if its writer has just finished
+        temporaries += folder.glob(f"{glob.escape(_prefix(name)) if name else ''}*{_SUFFIX}")
+    for temporary in temporaries:
+        with suppress(Timeout, FileNotFoundError), _owning(temporary) as has_lock:
+            age = time.time() - temporary.lstat().st_mtime  # raises if its writer has just finished
             if has_lock or age > _ABANDONED_AFTER:
-                yield draft
+                yield temporary
 
 
 def remove_abandoned(folder: Path, name: str = "") -> None:
-    for draft in abandoned(folder, name):
-        _remove(draft)
+    for temporary in abandoned(folder, name):
+        _remove(temporary)
 
 
 @contextmanager
@@ -91,9 +92,9 @@ def locked(path: Path, timeout: float) -> Iterator[bool]:
 
 
 @contextmanager
-def _owning(draft: Path) -> Iterator[bool]:
-    """A draft's name is never used again, so its lock's file can go with it."""
-    lock, is_ours = draft.with_suffix(_LOCK_SUFFIX), False
+def _owning(temporary: Path) -> Iterator[bool]:
+    """A temporary file's name is never used again, so its lock's file can go with it."""
+    lock, is_ours = temporary.with_suffix(_LOCK_SUFFIX), False
     try:
         with locked(lock, timeout=0) as has_lock:
             is_ours = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,12 @@ def starting() -> Iterator[None]:
         raise ModelError(
             "there is no memory for another thread, or there are too many; close other programs, or raise the limit"
         ) from error
+
+
+def check_process(process: int) -> None:
+    """A fork copies only the thread that calls it, so a model's would never answer."""
+    if os.getpid() != process:
+        raise ModelError("the model was loaded before this process was forked; load it in the child, or use spawn")
 
 
 def start_daemon(target: Callable[[], object], name: str) -> threading.Thread:

@@ -1,4 +1,4 @@
-// The C API between the Python wrapper and our libllama. sfi_gguf/engine/native.py mirrors it.
+// The C API between the Python wrapper and our libllama. sfi_gguf/runtime/native.py mirrors it.
 #pragma once
 
 #include <stdint.h>
@@ -41,6 +41,8 @@ struct sfi_selector {
 struct sfi_options {
     struct sfi_selector largest;  // of its plans. Without n_scout here, there is no room for the keys' codes
     int32_t             portable; // use that form of the op in every layer, even where the back end has one of its own
+    int32_t             stock;    // use upstream's attention
+    int32_t             reserves; // only reserve a cache in host memory: rows are usable after sfi_commit
 };
 
 // What the wrapper wants of one token's step. Without a plan, a token is read densely.
@@ -138,12 +140,17 @@ SFI_API int64_t sfi_multiply(int32_t n_rounds);
 
 SFI_API void sfi_get_work(const struct llama_model * model, struct sfi_work * work);
 
-// llama_decode and llama_synchronize, for any context. The threads last, and running out of memory is a status.
-SFI_API int32_t sfi_decode(struct llama_context * ctx, const struct llama_batch * batch);
+// Gives a cache that was only reserved the memory for its first `n_rows`. False if there is none.
+SFI_API int32_t sfi_commit(struct llama_context * ctx, int32_t n_rows);
 
-// A decode on the CPU stops at the next node once `*flag` is not 0. Null removes the flag. A callback into Python
-// would wait for the interpreter lock at every node.
-SFI_API void sfi_set_cancel_flag(struct llama_context * ctx, int32_t * flag);
+// llama_decode and llama_synchronize, for `n` contexts of one model, each with its batch and its status. On the CPU
+// they run as one graph, which reads each weight once for up to SFI_MAX_STEPS tokens. The threads last, and running out
+// of memory is a status.
+//
+// A decode on the CPU stops at the next node once `*cancel` is not 0; that may be null. A callback into Python would
+// wait for the interpreter lock at every node.
+SFI_API void sfi_decode(struct llama_context * const * contexts, const struct llama_batch * batches, int32_t n,
+                        int32_t * cancel, int32_t * statuses);
 
 // What a context takes, or would take if its model was loaded with `no_alloc`.
 SFI_API void sfi_get_footprint(struct llama_context * ctx, struct sfi_footprint * footprint);
@@ -151,6 +158,14 @@ SFI_API void sfi_get_footprint(struct llama_context * ctx, struct sfi_footprint 
 // llama_state_seq_save_file for sequence 0 and no tokens, to a new or empty file. It stops once `*cancel` is not 0.
 // Returns the bytes, or 0.
 SFI_API int64_t sfi_save_cache(struct llama_context * ctx, const char * path, const int32_t * cancel);
+
+// Reads what sfi_save_cache wrote into an empty cache. Returns the bytes, or 0.
+SFI_API int64_t sfi_load_cache(struct llama_context * ctx, const char * path, const int32_t * cancel);
+
+// Makes an empty cache a copy of another of the same model and types. Of global layers only the first `n_rows` get
+// their values, so the caller has to remove the rest. False if it failed or was cancelled.
+SFI_API int32_t sfi_copy_cache(struct llama_context * ctx, struct llama_context * source, int32_t n_rows,
+                               const int32_t * cancel);
 
 // From a call with 1 to one with 0, a failed assertion on this thread makes a model or a context fail to load, where
 // it would abort the process. The pairs nest.
@@ -164,6 +179,10 @@ SFI_API int32_t sfi_fill_cache(struct llama_context * ctx, int32_t n_rows);
 // Where the op runs: "cuda", "portable", the CPU's instruction set, or several, as in "cuda+avx2". It lasts as long as
 // the context.
 SFI_API const char * sfi_get_kernel(struct llama_context * ctx);
+
+// The quickest kind of step that a token at `position` can take: fast while the last slow step still serves, and dense
+// where rows are not at their positions. A plan for a quicker one is not followed.
+SFI_API int32_t sfi_get_quickest_kind(struct llama_context * ctx, int32_t position);
 
 // One plan for each token of the next decode. Several are for tokens that are known beforehand: each takes the step
 // that it would take alone, and the weights are read once. That needs the CPU op in every layer, and logits for every

@@ -6,27 +6,15 @@
 #include "llama-impl.h"
 #include "llama-kv-cache.h"
 #include "llama-model.h"
-#include "pages.h"
+#include "reserved.h"
 #include "sfi.h"
 
 #include <algorithm>
 #include <exception>
-#include <set>
 
 namespace {
 
 sfi::Context & context_of(llama_context * ctx) { return *ctx->get_cparams().sfi; }
-
-// The cache is new, so it holds only zeros.
-void move_to_huge_pages(const llama_kv_cache & cache) {
-    std::set<ggml_backend_buffer_t> buffers;
-    for (const uint32_t il : cache.get_layer_ids()) {
-        buffers.insert(cache.get_k_storage(int32_t(il))->buffer);
-    }
-    for (ggml_backend_buffer_t buffer : buffers) {
-        sfi::use_huge_pages(buffer);
-    }
-}
 
 bool is_on_gpu(const llama_kv_cache & cache) {
     const auto layers = cache.get_layer_ids();
@@ -42,9 +30,6 @@ const char * attach(llama_context & ctx, const sfi_options & options) {
         return "the model has a sparse attention or a cache of its own";
     }
     const bool no_alloc = ctx.get_model().no_alloc();
-    if (!no_alloc) {
-        move_to_huge_pages(*cache);
-    }
     try {
         ctx.set_sfi(std::make_shared<sfi::Context>(*cache, options, no_alloc, !ctx.get_model().devices.empty()));
         ctx.sched_reserve();
@@ -65,25 +50,34 @@ llama_context * sfi_init_from_model(llama_model * model, const llama_context_par
         LLAMA_LOG_ERROR("%s\n", *reason);
         return nullptr;
     }
-    *reason = sfi::reason_to_decline(*model, *params, *options);
+    *reason = options->stock ? "upstream's attention was asked for" : sfi::reason_to_decline(*model, *params, *options);
     if (!*reason) {
         // The op reads V row by row, which is flash attention's layout.
         llama_context_params ours = *params;
         ours.flash_attn_type      = LLAMA_FLASH_ATTN_TYPE_ENABLED;
 
-        llama_context * ctx = llama_init_from_model(model, ours);
+        llama_context * ctx = sfi::new_llama_context(*model, ours, options->reserves != 0);
         *reason             = ctx ? attach(*ctx, *options) : "the model does not run with flash attention's layout";
         if (!*reason) {
             return ctx;
         }
         llama_free(ctx);
     }
-    return llama_init_from_model(model, *params);
+    return options->reserves ? sfi::new_llama_context(*model, *params, true) : llama_init_from_model(model, *params);
 }
+
+int32_t sfi_commit(llama_context * ctx, int32_t n_rows) { return sfi::commit_rows(*ctx, n_rows); }
 
 const char * sfi_kernel_name() { return sfi::cpu_kernel_name(); }
 
 const char * sfi_get_kernel(llama_context * ctx) { return context_of(ctx).layers().kernel().c_str(); }
+
+int32_t sfi_get_quickest_kind(llama_context * ctx, int32_t position) {
+    if (ctx->needs_reserve()) { // that drops the selection, and the next decode will do it
+        context_of(ctx).invalidate();
+    }
+    return ctx->get_cparams().causal_attn ? context_of(ctx).quickest_kind(position) : SFI_STEP_DENSE;
+}
 
 void sfi_set_plans(llama_context * ctx, const sfi_plan * plans, int32_t n_plans) {
     context_of(ctx).set_plans(plans, size_t(std::max(n_plans, 0)));

@@ -83,7 +83,7 @@ void Context::take_back(llama_memory_i & memory, int n_kept) {
     status_.last_kind = steps_.back().kind;
 }
 
-bool Context::in_order(const llama_ubatch & ubatch) {
+bool Context::ends_in_order_at(int64_t end) {
     notice_edits();
 
     const llama_kv_cells & cells = cache_.get_cells(0);
@@ -91,7 +91,15 @@ bool Context::in_order(const llama_ubatch & ubatch) {
     while (n_ordered_ < used && !cells.is_empty(n_ordered_) && cells.pos_get(n_ordered_) == llama_pos(n_ordered_)) {
         ++n_ordered_;
     }
-    return n_ordered_ == used && ubatch.pos && ubatch.pos[0] + int64_t(ubatch.n_tokens) == used;
+    return n_ordered_ == used && end == used;
+}
+
+bool Context::in_order(const llama_ubatch & ubatch) {
+    return ends_in_order_at(ubatch.pos ? ubatch.pos[0] + int64_t(ubatch.n_tokens) : -1);
+}
+
+int Context::quickest_kind(int position) {
+    return !ends_in_order_at(position) ? SFI_STEP_DENSE : planner_.is_fresh() ? SFI_STEP_FAST : SFI_STEP_SLOW;
 }
 
 int Context::count_rows() const { return int(cache_.get_cells(0).used_max_p1()); }

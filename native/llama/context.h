@@ -54,6 +54,9 @@ class Context {
     // Only then can a step address rows without a mask.
     bool in_order(const llama_ubatch & ubatch);
 
+    // See sfi_get_quickest_kind.
+    int quickest_kind(int position);
+
     // Rows up to the last used one.
     int count_rows() const;
 
@@ -75,6 +78,7 @@ class Context {
 
   private:
     void             notice_edits();
+    bool             ends_in_order_at(int64_t end);
     const sfi_plan & next_plan() const;
     Step             begin_step(const sfi_plan & plan, int n_rows, int n_tokens);
 

@@ -1,6 +1,5 @@
 // Fills a cache in place, so that a benchmark reaches a depth in seconds where reading a prompt takes an hour.
 #include "accept.h"
-#include "ggml-cpp.h"
 #include "llama-batch.h"
 #include "llama-context.h"
 #include "llama-kv-cache.h"
@@ -15,7 +14,7 @@
 namespace {
 
 // Each cache row is a different window of one pool of normal values, so no two rows tie.
-void fill_tensor(ggml_tensor * tensor, const std::vector<float> & pool, std::mt19937 & random) {
+void fill_tensor(ggml_tensor * tensor, size_t n_rows, const std::vector<float> & pool, std::mt19937 & random) {
     std::vector<char> bytes(ggml_row_size(tensor->type, int64_t(pool.size())));
     ggml_quantize_chunk(tensor->type, pool.data(), bytes.data(), 0, 1, int64_t(pool.size()), nullptr);
 
@@ -24,8 +23,8 @@ void fill_tensor(ggml_tensor * tensor, const std::vector<float> & pool, std::mt1
 
     // Many rows at a time, since each copy to a GPU waits for it.
     std::vector<char> rows(1024 * tensor->nb[1]);
-    for (size_t done = 0; done < ggml_nbytes(tensor); done += rows.size()) {
-        const size_t size = std::min(rows.size(), ggml_nbytes(tensor) - done);
+    for (size_t done = 0, end = n_rows * tensor->nb[1]; done < end; done += rows.size()) {
+        const size_t size = std::min(rows.size(), end - done);
         for (size_t at = 0; at < size; at += tensor->nb[1]) {
             std::copy_n(bytes.data() + random() % n_windows * block, tensor->nb[1], rows.data() + at);
         }
@@ -34,7 +33,7 @@ void fill_tensor(ggml_tensor * tensor, const std::vector<float> & pool, std::mt1
 }
 
 // A sliding window's cache may have room for only the last of the rows.
-void fill_cache(llama_kv_cache & cache, const llama_model & model, uint32_t n_rows) {
+void fill_cache(llama_kv_cache & cache, const llama_model & model, uint32_t n_rows, bool is_v_transposed) {
     const uint32_t n_kept = std::min(n_rows, cache.get_size());
 
     llama_seq_id       sequence = 0;
@@ -53,9 +52,8 @@ void fill_cache(llama_kv_cache & cache, const llama_model & model, uint32_t n_ro
     std::generate(pool.begin(), pool.end(),
                   [&, normal = std::normal_distribution<float>()]() mutable { return normal(random); });
     for (const uint32_t il : cache.get_layer_ids()) {
-        const ggml_context_ptr views(ggml_init({ggml_tensor_overhead(), nullptr, true}));
-        fill_tensor(cache.get_k_storage(int32_t(il)), pool, random);
-        fill_tensor(cache.get_v(views.get(), int32_t(il), 1, slots)->view_src, pool, random);
+        fill_tensor(cache.get_k_storage(int32_t(il)), n_kept, pool, random);
+        fill_tensor(cache.get_v_storage(int32_t(il)), is_v_transposed ? cache.get_size() : n_kept, pool, random);
     }
 }
 
@@ -71,7 +69,7 @@ int32_t sfi_fill_cache(llama_context * ctx, int32_t n_rows) {
     }
     for (llama_kv_cache * cache : {caches.global, caches.windowed}) {
         if (cache) {
-            fill_cache(*cache, model, uint32_t(n_rows));
+            fill_cache(*cache, model, uint32_t(n_rows), !ctx->get_cparams().flash_attn);
         }
     }
     return true;

@@ -1,10 +1,10 @@
 // What the patched libllama calls. Each does nothing in a context without SFI.
 #pragma once
 
+#include "ggml-backend.h"
+
 #include <cstdint>
 
-struct ggml_backend_device;
-struct ggml_tensor;
 struct llama_cparams;
 struct llama_hparams;
 struct llm_graph_context;
@@ -19,6 +19,13 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
 
 // Has the CPU take our product for a batch, and skip what no output or cache depends on.
 void finish_graph(const llm_graph_context & graph);
+
+// Runs a graph, perhaps as one with the graphs of other contexts.
+ggml_status compute(ggml_backend_sched_t sched, ggml_cgraph * graph);
+
+// A buffer for a KV cache's tensors that takes memory only as rows are committed, or null to leave it to upstream.
+// `by_rows`: each tensor has a cell's values side by side.
+ggml_backend_buffer_t reserve_cache(ggml_context * tensors, ggml_backend_buffer_type_t type, bool by_rows);
 
 // How many more nodes a graph may have than upstream allows for.
 uint32_t count_extra_nodes(const llama_cparams & cparams, const llama_hparams & hparams);

@@ -63,9 +63,12 @@ const Layer & Layers::get(int il, const Shape & shape, const ggml_tensor * k, co
     layer.buffer = llama_memory_bufs::alloc_buf(layer.context.get(), ggml_backend_buffer_get_type(k->view_src->buffer),
                                                 no_alloc_, "SFI's state");
     if (!no_alloc_ && layer.native) {
-        use_huge_pages(layer.buffer.get());
-        // The packed rows are left untouched, and so take no memory until a context outgrows the budget.
-        ggml_backend_tensor_memset(layer.native, 0, 0, LayerState(shape, nullptr).index_size);
+        // The codes and the packed rows are left untouched, and so take no memory until a context outgrows the budget.
+        const LayerState state(shape, nullptr);
+        ggml_backend_tensor_memset(layer.native, 0, 0, state.index_size);
+        if (home.op == Op::cpu) {
+            use_huge_pages(static_cast<char *>(layer.native->data) + state.index_size, state.size - state.index_size);
+        }
     } else if (!no_alloc_) {
         ggml_backend_buffer_clear(layer.buffer.get(), 0);
     }

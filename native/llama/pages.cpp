@@ -24,17 +24,35 @@ bool advise(void * bytes, size_t size, uintptr_t page, int advice) {
 
 } // namespace
 
-void use_huge_pages([[maybe_unused]] ggml_backend_buffer_t buffer) {
-#if defined(__linux__) && defined(MADV_HUGEPAGE)
-    constexpr uintptr_t kHuge = uintptr_t(2) << 20;
+void * reserve_pages(size_t size) {
+#if defined(_WIN32)
+    return VirtualAlloc(nullptr, size, MEM_RESERVE, PAGE_NOACCESS);
+#else
+    void * const pages = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    return pages == MAP_FAILED ? nullptr : pages;
+#endif
+}
 
-    void * const base = ggml_backend_buffer_get_base(buffer);
-    const size_t size = ggml_backend_buffer_get_size(buffer);
-    // Upstream has already touched a KV cache, so its small pages are given back.
-    if (ggml_backend_buffer_get_type(buffer) == ggml_backend_cpu_buffer_type() &&
-        advise(base, size, kHuge, MADV_HUGEPAGE)) {
-        advise(base, size, kHuge, MADV_DONTNEED);
-    }
+void release_pages(void * reserved, [[maybe_unused]] size_t size) {
+#if defined(_WIN32)
+    VirtualFree(reserved, 0, MEM_RELEASE);
+#else
+    munmap(reserved, size);
+#endif
+}
+
+bool commit_pages(void * bytes, size_t size) {
+#if defined(_WIN32)
+    return size == 0 || VirtualAlloc(bytes, size, MEM_COMMIT, PAGE_READWRITE);
+#else
+    const auto before = reinterpret_cast<uintptr_t>(bytes) % uintptr_t(sysconf(_SC_PAGESIZE));
+    return size == 0 || mprotect(static_cast<char *>(bytes) - before, before + size, PROT_READ | PROT_WRITE) == 0;
+#endif
+}
+
+void use_huge_pages([[maybe_unused]] void * bytes, [[maybe_unused]] size_t size) {
+#if defined(__linux__) && defined(MADV_HUGEPAGE)
+    advise(bytes, size, kHugePage, MADV_HUGEPAGE);
 #endif
 }
 

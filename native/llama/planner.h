@@ -30,6 +30,7 @@ class Planner {
     void add_layer(const Shape & shape);
 
     int                  max_selected() const { return max_selected_; }
+    bool                 is_fresh() const { return is_fresh_; }
     int                  n_held() const { return n_held_; }
     const sfi_selector & selector() const { return selector_; }
     int                  recent_start() const { return recent_start_; }

@@ -229,15 +229,15 @@ struct LayerState {
         held           = arena.take<uint64_t>(s.n_head_kv * n_words);
         queries_offset = arena.size();
         queries        = arena.take<float>(size_t(kStoredQueries) * s.n_head * s.d_k);
+        peaks          = arena.take<sfi_peak>(size_t(SFI_MAX_STEPS) * s.n_head);
         index_size     = arena.size();
         if (s.has_codes) {
             scout      = ScoutState(s, arena);
             index_size = scout.zeros_end;
         }
-        peaks = arena.take<sfi_peak>(size_t(SFI_MAX_STEPS) * s.n_head);
-        k     = arena.take<char>(n_slots * s.k_bytes());
-        v     = arena.take<char>(n_slots * s.v_bytes());
-        size  = arena.size();
+        k    = arena.take<char>(n_slots * s.k_bytes());
+        v    = arena.take<char>(n_slots * s.v_bytes());
+        size = arena.size();
     }
 
     sfi_peak * peaks_at(const Shape & s, int position) const { return peaks + position % SFI_MAX_STEPS * s.n_head; }

@@ -7,7 +7,7 @@ import copy
 import logging
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -26,11 +26,11 @@ from sfi_gguf.chat.messages import checked_messages, joined
 from sfi_gguf.chat.model import Model, responder_of
 from sfi_gguf.chat.options import Options, checked
 from sfi_gguf.chat.reply import Channel, OnProgress, Reply
-from sfi_gguf.chat.responder import ConversationState
+from sfi_gguf.chat.task import ConversationState, Task
 from sfi_gguf.chat.tool_loop import ToolLoop
 from sfi_gguf.chat.typed import functions_of
+from sfi_gguf.engine import kv_file
 from sfi_gguf.errors import InputError, ModelError, SfiError
-from sfi_gguf.kv import kv_file
 from sfi_gguf.threads import to_thread
 
 _log = logging.getLogger("sfi_gguf")
@@ -72,9 +72,10 @@ class Conversation:
         self.model = model if isinstance(model, Model) else Model(model)
         self._state = ConversationState()
         self._responder = responder_of(self.model)
-        self._worker = self._responder.worker
+        self._scheduler = self._responder.scheduler
         self._channels: set[Channel] = set()
-        self._release = weakref.finalize(self, self._worker.post, partial(self._responder.release, self._state))
+        release = partial(self._responder.pool.slots.release, self._state)
+        self._release = weakref.finalize(self, self._scheduler.post, release)
 
     @property
     def messages(self) -> list[Message]:
@@ -134,7 +135,7 @@ class Conversation:
         That message may be sent at any time: it goes on from what has been read.
         """
         sent, chosen = self._message("", files), self._chosen(options)
-        return Reply(self._start(partial(self._write, sent, chosen, only_reads=True)), on_progress, self.model)
+        return Reply(self._start(sent, chosen, only_reads=True), on_progress, self.model)
 
     def count_tokens(self, text: str | None = None, *, files: Iterable[File] = (), **options: Unpack[Options]) -> int:
         """Of the whole prompt that `stream` would make."""
@@ -220,53 +221,62 @@ class Conversation:
 
     def _turn(self, sent: list[Message], options: Options, on_progress: OnProgress | None, *, again: bool) -> Reply:
         chosen = self._chosen(options)
-        channel = self._start(partial(self._write, sent, chosen, again=again))
+        channel = self._start(sent, chosen, again=again)
         if functions_of(chosen):
-            channel = ToolLoop(channel, chosen, self._next_round, lambda message: self._messages.append(message))
+            channel = ToolLoop(
+                channel, chosen, partial(self._start, []), lambda message: self._messages.append(message)
+            )
             self._channels.add(channel)
         return Reply(channel, on_progress, self.model)
 
-    def _next_round(self, options: Options) -> Channel:
-        return self._start(partial(self._write, [], options))
-
-    def _start(self, write: Callable[[Channel], Result]) -> Channel:
+    def _start(
+        self, sent: list[Message], options: Options, *, again: bool = False, only_reads: bool = False
+    ) -> Channel:
+        """Both parts run on the model's thread, so that each of two turns sent at once sees the other whole."""
         if not self._release.alive:
             raise ModelError("the conversation is closed; make a new one from its `messages`")
-        channel = self._worker.stream(write)
+        replaced: Message | None = None  # by the reply
+
+        def make_task() -> Task:
+            nonlocal replaced
+            history = list(self._messages)
+            if again and history and history[-1].get("role") == "assistant":
+                replaced = history.pop()
+            task = self._task(checked_messages(history + sent), options, has_replied=replaced is not None)
+            if options.get("continue_final_message") and history:
+                replaced = history[-1]
+            return replace(task, only_reads=only_reads)
+
+        channel = self._responder.submit(make_task, self._state, lambda *ended: self._keep(sent, replaced, *ended))
         self._channels -= {old for old in self._channels.copy() if old.ended.is_set()}
         self._channels.add(channel)
         return channel
 
-    def _write(
-        self, sent: list[Message], options: Options, channel: Channel, *, again: bool = False, only_reads: bool = False
-    ) -> Result:
-        """On the worker, so that each of two turns sent at once sees the other whole."""
-        history = list(self._messages)
-        old = history.pop() if again and history and history[-1].get("role") == "assistant" else None
-        shown = checked_messages(history + sent)
-        if not (self._state.today and (old or any(message["role"] == "assistant" for message in shown))):
+    def _task(self, shown: list[Message], options: Options, *, has_replied: bool) -> Task:
+        if not (self._state.today and (has_replied or any(message["role"] == "assistant" for message in shown))):
             self._state.today = date.today()
         task = self._responder.chat_task(shown, options, self._state, self._attachments.within(shown))
         self._in_context, self._last_tools = None, options.get("tools") or ()
-        result = self._responder.run(replace(task, only_reads=only_reads), channel)
-        self._in_context = shown
-        if not only_reads and (
-            result.finish_reason != "cancelled" or result.text or result.reasoning or result.tool_calls
-        ):
-            message = result.message
-            if options.get("continue_final_message"):
-                old, message, shown = history[-1], joined(shown[-1], message), shown[:-1]
-            replaced = bool(self._messages) and self._messages[-1] is old
-            self._messages[len(self._messages) - replaced :] = [*sent, message]
-            self._in_context = [*shown, *checked_messages([message])]
-        return result
+        return task
+
+    def _keep(self, sent: list[Message], replaced: Message | None, task: Task, result: Result) -> None:
+        shown = self._in_context = list(task.messages)
+        is_empty = result.finish_reason == "cancelled" and not (result.text or result.reasoning or result.tool_calls)
+        if task.only_reads or is_empty:
+            return
+        message = result.message
+        if task.options.get("continue_final_message"):
+            message, shown = joined(shown[-1], message), shown[:-1]
+        n_replaced = bool(self._messages) and self._messages[-1] is replaced
+        self._messages[len(self._messages) - n_replaced :] = [*sent, message]
+        self._in_context = [*shown, *checked_messages([message])]
 
     def _save_kv(self, path: Path, messages: list[Message]) -> bool:
         edited = None if self._in_context is not None and _starts_with(messages, self._in_context) else messages
         earlier = self._state.saved_kv if _starts_with(messages, self._in_file) else None
         options = checked({"tools": self._last_tools, **checked(self.options)})
         try:
-            if not self._worker.call(partial(self._responder.save, self._state, path, edited, options)):
+            if not self._scheduler.call(partial(self._responder.save, self._state, path, edited, options)):
                 if not (earlier and earlier != path and earlier.exists()):
                     return False
                 kv_file.copy(earlier, path)
@@ -292,9 +302,9 @@ def texts_in(conversation: Conversation) -> set[str]:
 
 
 def forget_cached(conversation: Conversation, marks: frozenset[str]) -> None:
-    """`Responder.forget`, once the model has stored what it is storing. This does not wait."""
-    responder = responder_of(conversation.model)
-    responder.worker.post(partial(responder.forget, marks, marks_of(texts_in(conversation))))
+    """`Scheduler.forget`, once the model has stored what it is storing. This does not wait."""
+    scheduler = responder_of(conversation.model).scheduler
+    scheduler.post(partial(scheduler.forget, marks, marks_of(texts_in(conversation))))
 
 
 def _remove(path: Path) -> None:

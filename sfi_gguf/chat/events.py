@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from sfi_gguf.engine import SfiStats
+from sfi_gguf.engine.stats import SfiStats
 
 # As in OpenAI's chat API: role, content, and perhaps reasoning_content, tool_calls, tool_call_id or name.
 Message: TypeAlias = dict[str, Any]

@@ -20,37 +20,40 @@ from sfi_gguf.chat.options import Options, check_choice, check_number, checked
 from sfi_gguf.chat.prompt.template import Template
 from sfi_gguf.chat.reply import OnProgress, Reply
 from sfi_gguf.chat.responder import Responder
-from sfi_gguf.engine import SfiStats, backend, host
 from sfi_gguf.engine.config import KV_TYPES, ContextConfig, Rope
-from sfi_gguf.engine.unused_gpu import notice_unused_gpu
-from sfi_gguf.engine.weights import Weights
+from sfi_gguf.engine.kv_file import fingerprint
+from sfi_gguf.engine.kv_store import KvStore
+from sfi_gguf.engine.memory import Requested, capacity_for
+from sfi_gguf.engine.pool import Pool
+from sfi_gguf.engine.prompt_cache import DEFAULT_BYTES, PromptCache
+from sfi_gguf.engine.slots import Slots
+from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.errors import InputError
-from sfi_gguf.kv.capacity import Requested, capacity_for
-from sfi_gguf.kv.kv_file import fingerprint
-from sfi_gguf.kv.pool import Pool
-from sfi_gguf.kv.prompt_cache import DEFAULT_BYTES, PromptCache
-from sfi_gguf.kv.slots import Slots
-from sfi_gguf.kv.store import KvStore
 from sfi_gguf.models import check_model, resolve
 from sfi_gguf.models.advice import advice_for
 from sfi_gguf.models.locate import presets_of
 from sfi_gguf.models.presets import Presets
 from sfi_gguf.policy import SfiConfig
+from sfi_gguf.runtime import backend, host
+from sfi_gguf.runtime.unused_gpu import notice_unused_gpu
+from sfi_gguf.runtime.weights import Weights
 from sfi_gguf.threads import to_thread
 
 _log = logging.getLogger("sfi_gguf")
 _log.addHandler(logging.NullHandler())  # or Python would print our warnings
 _DEFAULT = SfiConfig()
+MAX_PARALLEL = 64
 _INT32 = 2**31 - 1
 
 
 class Model:
-    """Loads a model, downloading it first if need be. Replies are written in turn, on a thread of its own.
+    """Loads a model, downloading it first if need be. Replies are written on a thread of its own.
 
     Args:
         name: A GGUF file, a Hugging Face name (`user/repo[:quant]`) or an Ollama name.
         n_ctx: The most tokens in a context. By default, the trained length or what fits in memory.
         n_threads: By default, the performance cores.
+        parallel: The most requests that run at once. Others wait, in order. It costs nothing while it is unused.
         n_gpu_layers: By default, as many as fit. A negative number is all.
         type_k, type_v: "f16", "q8_0" or "q4_0". By default f16, or q8_0 where only that fits.
         sfi: The settings, or None for upstream's attention.
@@ -62,7 +65,7 @@ class Model:
     Attributes:
         name: What opens the same model from any folder.
         path: The GGUF file.
-        n_ctx, n_gpu_layers: As chosen.
+        n_ctx, n_gpu_layers, parallel: As chosen.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class Model:
         *,
         n_ctx: int | None = None,
         n_threads: int | None = None,
+        parallel: int = 4,
         n_gpu_layers: int | None = None,
         type_k: str | None = None,
         type_v: str | None = None,
@@ -88,6 +92,7 @@ class Model:
         n_threads = host.default_threads() if n_threads is None else n_threads
         _check(requested, sfi)
         check_number("n_threads", n_threads, int, 1, 512)
+        check_number("parallel", parallel, int, 1, MAX_PARALLEL)
         check_number("cache_bytes", cache_bytes, int, 0)
 
         self.path: Path = resolve(name, on_download).absolute()
@@ -95,6 +100,7 @@ class Model:
         config, header = ContextConfig(sfi=sfi, n_threads=n_threads, rope=rope), check_model(self.path)
         presets = replace(_usable(presets_of(name)), advice=advice_for(header))
         capacity = capacity_for(self.path, header, requested, config)
+        self.parallel = parallel
         self.n_ctx: int = capacity.n_ctx
         self.n_gpu_layers: int = capacity.n_gpu_layers
         if n_gpu_layers != 0:
@@ -113,10 +119,10 @@ class Model:
             template = Template(weights, chat_template)
             undo.callback(template.close)
             slots = Slots(weights, replace(config, on_gpu=self.n_gpu_layers > 0), capacity)
-            self._responder = Responder(weights, template, Pool(slots, store, capacity), presets)
+            self._responder = Responder(weights, template, Pool(slots, store, capacity), presets, parallel)
             undo.pop_all()
-        self._worker = self._responder.worker
-        weakref.finalize(self, self._worker.close)  # also at exit, while the worker can still run
+        self._scheduler = self._responder.scheduler
+        weakref.finalize(self, self._scheduler.close)  # also at exit, while its thread can still run
 
     def respond(
         self,
@@ -146,18 +152,18 @@ class Model:
     def count_tokens(self, prompt: str | Sequence[Message], **options: Unpack[Options]) -> int:
         """Of a text alone, or of the whole prompt that `respond` would make. It does not wait for replies to end."""
         if isinstance(prompt, str):
-            return len(self._worker.call(partial(self._responder.weights.tokenize, prompt, special=False)))
+            return len(self._scheduler.call(partial(self._responder.weights.tokenize, prompt, special=False)))
         messages = self._responder.presets.with_system(checked_messages(prompt))
         render = partial(self._responder.template.render, messages, checked(options))
-        return len(self._worker.call(render).tokens)
+        return len(self._scheduler.call(render).tokens)
 
     def sfi_status(self) -> SfiStats:
         """The `kernel` that replies will use, and the `reason` if SFI does not cover this model. The counts are 0."""
-        return self._worker.call(self._responder.pool.slots.probe)
+        return self._scheduler.call(self._responder.pool.slots.status)
 
     def close(self) -> None:
         """Cancels all replies, and frees the model."""
-        self._worker.close()
+        self._scheduler.close()
 
     def __enter__(self) -> Self:
         return self

@@ -10,8 +10,8 @@ from ctypes import POINTER, c_char_p, c_void_p
 from typing import Any
 
 from sfi_gguf._llama_cpp import llama_cpp
-from sfi_gguf.engine import backend
 from sfi_gguf.errors import ModelError
+from sfi_gguf.runtime import backend
 
 Answer = dict[str, Any]
 

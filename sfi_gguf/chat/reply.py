@@ -11,8 +11,8 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from sfi_gguf.chat.events import Event, Piece, Result
-from sfi_gguf.engine import SfiStats
-from sfi_gguf.errors import ModelError
+from sfi_gguf.engine.stats import SfiStats
+from sfi_gguf.threads import check_process
 
 OnProgress: TypeAlias = Callable[[int, int], object]
 
@@ -33,12 +33,6 @@ UNSTARTED = Result(
 )
 
 
-def check_process(process: int) -> None:
-    """A fork copies only the thread that calls it, so a model's would never answer."""
-    if os.getpid() != process:
-        raise ModelError("the model was loaded before this process was forked; load it in the child, or use spawn")
-
-
 class Progress(NamedTuple):
     done: int
     total: int
@@ -48,28 +42,26 @@ Item: TypeAlias = Event | Progress | BaseException
 
 
 class Channel:
-    """The worker's end of a reply. It keeps every item, so that the worker never waits for a reader."""
+    """The model's end of a reply. It keeps every item, so that the model never waits for a reader.
 
-    def __init__(self, write: Callable[[Channel], Result] | None) -> None:
+    While it `waits` for the model, a cancel ends it at once.
+    """
+
+    def __init__(self, *, waits: bool) -> None:
         self.cancelled = ctypes.c_int32()  # llama.cpp reads it between nodes
         self.ended = threading.Event()
         self.items: list[Item] = []
         self.seconds_left: float | None = None
         self.wakers: set[Callable[[], object]] = set()
-        self._unclaimed = [write] if write else []
+        self._unclaimed = [True] * waits
         self.process = os.getpid()
 
-    @property
-    def work(self) -> Callable[[Channel], Result] | None:
-        """None once it has been claimed."""
-        return next(iter(self._unclaimed), None)
-
-    def claim(self) -> Callable[[Channel], Result] | None:
-        """Gives the work to the first who asks: the worker, or whoever cancels it in the queue."""
+    def claim(self) -> bool:
+        """True for the first who asks: the model, or whoever cancels it in the queue."""
         try:
             return self._unclaimed.pop()
         except IndexError:
-            return None
+            return False
 
     def put(self, item: Piece | Progress) -> None:
         self.items.append(item)

@@ -1,87 +1,51 @@
-"""What a model does on its worker thread: makes a prompt, finds it a context, and runs the turn."""
+"""A loaded model from the inside: it makes tasks from messages, and gives them to the scheduler."""
 
 from __future__ import annotations
 
-import functools
 import logging
-import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 from typing import cast
 
 from sfi_gguf.chat.document import N_LARGEST, Document
-from sfi_gguf.chat.events import Divergence, Message, Result
-from sfi_gguf.chat.guests import Guests
-from sfi_gguf.chat.marks import marks_of, texts_of
-from sfi_gguf.chat.messages import joined
+from sfi_gguf.chat.events import Message, Result
 from sfi_gguf.chat.options import Options, may_reason
 from sfi_gguf.chat.prompt import overflow
 from sfi_gguf.chat.prompt.template import Prompt, Template
-from sfi_gguf.chat.reply import UNSTARTED, Channel
-from sfi_gguf.chat.sources import Trail, pasted
-from sfi_gguf.chat.turn import Steps, Turn
-from sfi_gguf.chat.typed import ClassSchema
-from sfi_gguf.chat.worker import Worker
-from sfi_gguf.engine.context import DecodeError
-from sfi_gguf.engine.weights import Weights
+from sfi_gguf.chat.reply import Channel
+from sfi_gguf.chat.task import ConversationState, Task
+from sfi_gguf.chat.turn import Turn
+from sfi_gguf.engine.pool import Pool
+from sfi_gguf.engine.prefix import match
+from sfi_gguf.engine.scheduler import Scheduler
 from sfi_gguf.errors import ContextError, InputError
-from sfi_gguf.kv.aside import Abandoned
-from sfi_gguf.kv.pool import Pool
-from sfi_gguf.kv.prefix import match
-from sfi_gguf.kv.slots import Slot
 from sfi_gguf.models.presets import Presets
+from sfi_gguf.runtime.weights import Weights
 
 _log = logging.getLogger("sfi_gguf")
 _SAMPLE = 1 << 18  # characters of a file that are tokenized to tell its size
 
 
-@dataclass(eq=False)
-class ConversationState:
-    """What lasts from one turn to the next, beside the messages. The pool knows a conversation by this object."""
-
-    saved_kv: Path | None = None
-    today: date | None = None  # templates put the date before the document, so a chat keeps that of its first turn
-
-
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    """A prompt that fits, and all else that its reply needs. A plain completion has no `messages`."""
-
-    prompt: Prompt
-    options: Options
-    messages: Sequence[Message] = ()
-    documents: Sequence[Document] = ()  # that are in the messages
-    only_reads: bool = False
-    n_dropped: int = 0
-    state: ConversationState | None = None
-
-    def marks(self, reply: Message | None = None) -> frozenset[str]:
-        messages = list(self.messages)
-        if reply and messages:
-            messages.append(joined(messages.pop(), reply) if self.options.get("continue_final_message") else reply)
-        return marks_of(texts_of(messages, self.documents))
-
-
 class Responder:
-    """Owns what it is given, until `worker` is closed. Call its methods through `worker`, but for `submit`."""
+    """Owns what it is given, until `scheduler` is closed. But for `submit`, its methods are for that one's thread."""
 
-    def __init__(self, weights: Weights, template: Template, pool: Pool, presets: Presets) -> None:
+    def __init__(self, weights: Weights, template: Template, pool: Pool, presets: Presets, parallel: int) -> None:
         self.pool = pool
         self.presets = presets
         self.weights = weights
         self.template = template
-        self._last_used: Slot | None = None  # from the start of a reply until it has been tidied up
-        self._last_offered: Slot | None = None  # from then until the next reply
-        self._forgotten = frozenset[str]()  # the marks that were deleted since the last reply started
-        self.worker = Worker(tidy=self._tidy, finish=self._close, hurry=pool.store.hurry)
-        self._guests = Guests(self.worker, pool.slots.fits_beside_busy)
+        self.scheduler = Scheduler(pool, parallel, self._close)
 
-    def submit(self, prepare: Callable[[], Task]) -> Channel:
-        """Queues a reply of no conversation. If it is short, it does not wait for a long reading."""
-        return self.worker.stream(_Request(self, functools.cache(prepare)))
+    def submit(
+        self,
+        make_task: Callable[[], Task],
+        state: ConversationState | None = None,
+        on_result: Callable[[Task, Result], None] | None = None,
+    ) -> Channel:
+        turn = Turn(self.weights, self.pool.slots.config.sfi, make_task, state, on_result)
+        self.scheduler.submit(turn)
+        return turn.channel
 
     def chat_task(
         self,
@@ -108,9 +72,7 @@ class Responder:
             raise ContextError(f"{error}. {self._largest(documents)}", error.n_tokens, error.limit) from None
         if n_dropped:
             _log.warning("the context is full, so the model no longer sees %d early messages", n_dropped)
-        return Task(
-            prompt=prompt, options=options, messages=messages, documents=documents, n_dropped=n_dropped, state=state
-        )
+        return Task(prompt=prompt, options=options, messages=messages, documents=documents, n_dropped=n_dropped)
 
     def text_task(self, prompt: str | Sequence[int], options: Options) -> Task:
         options = self._with_presets(options)
@@ -123,69 +85,10 @@ class Responder:
         self.refuse_huge("".join(str(message.get("content") or "") for message in messages))
         return self.template.render(self.presets.with_system(messages), options, today)
 
-    def run(self, task: Task, channel: Channel) -> Result:
-        """Writes a reply, and in its pauses runs errands and short replies."""
-        self._guests.start()
-        try:
-            with closing(self.steps(task, channel)) as steps:
-                while True:
-                    pause = next(steps)
-                    self.worker.run_errands()
-                    self._guests.serve(pause)
-        except StopIteration as end:
-            result: Result = end.value
-            return result
-
-    def steps(self, task: Task, channel: Channel, *, as_guest: bool = False) -> Steps:
-        began = time.perf_counter()
-        prompt, options, state = task.prompt, task.options, task.state
-        with closing(prompt.writer()) as writer:
-            pieces = self.weights if task.messages else None  # a completion's tokens must stay exactly as they are
-            saved = state.saved_kv if state else None
-            sfi = self.pool.slots.config.sfi
-            if sfi and options.get("dense"):
-                sfi = replace(sfi, sparse=False)
-            dense = not (sfi and sfi.reads_sparsely)
-            self._last_offered = None
-            same, n_held = self.pool.nearest(prompt.tokens, pieces)
-            take = functools.partial(
-                self.pool.take, prompt.tokens, pieces, state, saved, channel.cancelled, dense=dense
-            )
-            try:
-                slot, tokens = self.pool.slots.aside.run(take, channel.cancelled)
-            except Abandoned:
-                return UNSTARTED
-            slot.marks = task.marks()
-            if not as_guest:
-                self._last_used, self._forgotten = slot, frozenset()
-            if sfi:
-                slot.context.configure(sfi)
-            starts_turn = not task.messages or task.messages[-1]["role"] != "tool"
-            trail = Trail(tokens, self.weights, task.documents or pasted(task.messages))
-            max_tokens = 0 if task.only_reads else options.get("max_tokens")
-            turn, slot.busy = Turn(self.pool.slots, slot, tokens, channel, trail), True
-            try:
-                result = yield from turn.run(writer, max_tokens, began, starts_turn=starts_turn)
-            except DecodeError:
-                slot.context.clear()  # a recurrent state may be half updated
-                raise
-            finally:
-                slot.busy = False
-        if result.text or result.reasoning:
-            slot.marks = task.marks(result.message)
-        if result.sfi.fast_steps and not dense and slot.context.first_sparse is None:
-            slot.context.first_sparse = len(tokens)  # so that a dense reply reads this one again
-        if isinstance(schema := options.get("json_schema"), ClassSchema) and result.text and not result.tool_calls:
-            result = replace(result, parsed=schema.parse(result.text))
-        if result.cached_tokens <= same.n_cached < n_held and same.n_prompt < len(prompt.tokens):
-            message = prompt.message_at(same.n_prompt, task.messages)
-            result = replace(result, divergence=Divergence(same.n_cached, n_held, message))
-        return replace(result, dropped_messages=task.n_dropped)
-
     def save(self, state: ConversationState, path: Path, edited: list[Message] | None, options: Options) -> bool:
         """Writes a conversation's KV, without what is no longer in the `edited` messages. False if there is none."""
         slot = self.pool.slots.of(state)
-        if slot is None or (edited is not None and (not edited or slot is self._last_used)):
+        if slot is None or (edited is not None and (not edited or slot.busy)):
             return False
         if edited:
             tokens = self.template.render(self.presets.with_system(edited), options, state.today).tokens
@@ -194,30 +97,7 @@ class Responder:
             self.pool.store.save(path, slot)
         return bool(slot.context.tokens)
 
-    def forget(self, marks: frozenset[str], staying: frozenset[str]) -> None:
-        """Takes these texts out of the prompt cache, and keeps out a reply with them that is not stored yet.
-
-        If the last context holds only what is `staying`, it fills the gap.
-        """
-        if marks and self.pool.store.cache:
-            self.pool.slots.aside.wait()
-            self._forgotten |= marks
-            self.pool.store.cache.forget(marks)
-            if (slot := self._last_offered) and slot in self.pool.slots.all and slot.marks <= staying:
-                self.pool.store.offer(slot)
-
-    def release(self, state: ConversationState) -> None:
-        self.pool.slots.drop(self.pool.slots.of(state))
-
-    def _tidy(self) -> None:
-        self._guests.finish()
-        slot, self._last_used = self._last_used, None
-        if slot and slot in self.pool.slots.all and self._forgotten.isdisjoint(slot.marks):
-            self.pool.store.offer(slot)
-            self._last_offered = slot
-
     def _close(self) -> None:
-        self.pool.slots.close()
         self.template.close()
         self.weights.close()
 
@@ -240,20 +120,3 @@ class Responder:
     def _checked(self, prompt: Prompt) -> Prompt:
         overflow.check_fits(len(prompt.tokens), self.pool.capacity)
         return prompt
-
-
-@dataclass(frozen=True)
-class _Request:
-    """The work of a `Channel`, and a `Guest`."""
-
-    responder: Responder
-    task: Callable[[], Task]
-
-    def __call__(self, channel: Channel) -> Result:
-        return self.responder.run(self.task(), channel)
-
-    def n_tokens(self) -> int:
-        return len(self.task().prompt.tokens)
-
-    def steps(self, channel: Channel) -> Steps:
-        return self.responder.steps(self.task(), channel, as_guest=True)

@@ -13,8 +13,8 @@ from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Message, Source
 from sfi_gguf.chat.messages import plain
 from sfi_gguf.engine.context import Peaks
+from sfi_gguf.engine.prefix import Pieces
 from sfi_gguf.files import layout
-from sfi_gguf.kv.prefix import Pieces
 
 MAX_SOURCES = 3
 
@@ -36,7 +36,7 @@ class _Place(NamedTuple):
     offset: int  # characters of its text that come before `start`, since a template may trim it
 
 
-class Trail:
+class SourceFinder:
     """Scores the rows of `prompt` that hold `documents`. A context has to watch `rows`."""
 
     def __init__(self, prompt: Sequence[int], pieces: Pieces, documents: Sequence[Document]) -> None:

@@ -23,7 +23,7 @@ class ToolLoop(Channel):
     def __init__(
         self, first: Channel, options: Options, go_on: Callable[[Options], Channel], tell: Callable[[Message], None]
     ) -> None:
-        super().__init__(None)
+        super().__init__(waits=False)
         self._round = first
         self._options = options
         self._go_on = go_on

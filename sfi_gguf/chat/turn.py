@@ -1,149 +1,148 @@
-"""One reply, on the worker thread: read what is new in the prompt, then sample and step."""
+"""One reply as the scheduler sees it: from a task to a job, and from logits to the reader's events."""
 
 from __future__ import annotations
 
-import logging
-import sys
 import time
-from collections.abc import Generator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeAlias
 
-from sfi_gguf.chat.events import FinishReason, Logprob, Piece, Reasoning, Result, Text, ToolCall
+from sfi_gguf.chat.events import Divergence, Logprob, Piece, Reasoning, Result, Text, ToolCall
 from sfi_gguf.chat.forecast import Forecast
 from sfi_gguf.chat.output.writer import Writer
 from sfi_gguf.chat.reply import UNSTARTED, Channel, Progress
-from sfi_gguf.chat.sources import Trail
-from sfi_gguf.engine.drafting import Drafting
-from sfi_gguf.errors import ModelError
-from sfi_gguf.kv.aside import Abandoned
-from sfi_gguf.kv.capacity import SIZE_UNIT
-from sfi_gguf.kv.slots import Slot, Slots
-
-_log = logging.getLogger("sfi_gguf")
-
-
-class Pause(NamedTuple):
-    """Between two batches or steps. The model may do other work before the turn goes on."""
-
-    n_tokens: int  # of the prompt and the reply so far
-    n_unread: int
-
-
-Steps: TypeAlias = Generator[Pause, None, Result]
+from sfi_gguf.chat.sources import SourceFinder, pasted
+from sfi_gguf.chat.task import ConversationState, Task
+from sfi_gguf.chat.typed import ClassSchema
+from sfi_gguf.engine.context import Context
+from sfi_gguf.engine.request import Admission, Job, Reason
+from sfi_gguf.engine.stats import SfiStats
+from sfi_gguf.policy import SfiConfig
+from sfi_gguf.runtime.weights import Weights
 
 
 class Turn:
-    """`slot` holds a start of `prompt`."""
+    """A `Request`. `make_task` and `on_result` run on the scheduler's thread, the second before any reader has it."""
 
-    def __init__(self, slots: Slots, slot: Slot, prompt: list[int], channel: Channel, trail: Trail) -> None:
-        self._slots = slots
-        self._slot = slot
-        self._context = slot.context
-        self._drafting = Drafting(slot.context)
-        self._tokens = list(prompt)  # and then the reply
-        self._channel = channel
-        self._trail = trail
-        self._paused = 0.0  # seconds
+    _task: Task
+
+    def __init__(
+        self,
+        weights: Weights,
+        sfi: SfiConfig | None,
+        make_task: Callable[[], Task],
+        owner: ConversationState | None = None,
+        on_result: Callable[[Task, Result], None] | None = None,
+    ) -> None:
+        self.channel = Channel(waits=True)
+        self.owner, self.cancelled = owner, self.channel.cancelled
+        self.claim, self.cancel = self.channel.claim, self.channel.cancel
+        self._weights = weights
+        self._sfi = sfi
+        self._make_task = make_task
+        self._on_result = on_result
+        self._writer: Writer | None = None
+        self._admission: Admission | None = None
         self._pieces: list[Piece] = []
+        self._n_written = 0
+        self._prompt_seconds = 0.0
+        self._first = self._last = 0.0  # when the first token and the last were sampled
+        self._result = UNSTARTED
 
-    def run(self, writer: Writer, max_tokens: int | None, began: float, *, starts_turn: bool) -> Steps:
-        """With a `max_tokens` of 0 it only reads."""
-        n_prompt, n_cached, before = len(self._tokens), len(self._context.tokens), self._context.stats
-        self._channel.put(Progress(0, n_prompt - n_cached))
-        self._context.watch(self._trail.rows)
-        try:
-            is_read = yield from self._read(starts_turn)
-            if not is_read:
-                result = UNSTARTED
-            elif max_tokens == 0:
-                result = replace(UNSTARTED, finish_reason="length", prompt_seconds=self._now() - began)
-            else:
-                result = yield from self._write(writer, max_tokens, began)
-        finally:
-            self._drafting.settle()
-        return replace(result, prompt_tokens=n_prompt, cached_tokens=n_cached, sfi=self._context.stats - before)
-
-    def _now(self) -> float:
-        """By a clock that stands still in the pauses."""
-        return time.perf_counter() - self._paused
-
-    def _pause(self, n_unread: int = 0) -> Generator[Pause, None, None]:
-        began = time.perf_counter()
-        yield Pause(len(self._tokens), n_unread)
-        self._paused += time.perf_counter() - began
-
-    def _read(self, starts_turn: bool) -> Generator[Pause, None, bool]:
-        """False if it was cancelled."""
-        start, end = len(self._context.tokens), len(self._tokens)
-        forecast, began = Forecast(start, end, self._context.sparse_positions(end)), time.perf_counter()
-        for n_done in self._context.read(self._tokens, self._channel.cancelled, starts_turn=starts_turn):
-            self._channel.seconds_left = forecast.after(n_done, time.perf_counter() - began)
-            self._channel.put(Progress(n_done - start, end - start))
-            yield from self._pause(end - n_done)
-            began = time.perf_counter()
-        return not self._channel.cancelled.value
-
-    def _write(self, writer: Writer, max_tokens: int | None, began: float) -> Steps:
-        token = writer.sample(self._context.ctx)
-        first = last = self._now()
-        n_written = 0
-        finish: FinishReason = "stop"
-        while not writer.is_end(token):
-            n_written, last = n_written + 1, self._now()
-            self._emit(writer.logprobs(token, self._context.logits) + writer.feed(token))
-            if writer.stopped:
-                break
-            n_left = max_tokens - n_written if max_tokens else sys.maxsize
-            if cut := (yield from self._advance(token, n_left)) if n_left else "length":
-                finish = cut
-                break
-            token = writer.sample(self._context.ctx)
-            self._trail.add(self._context.peaks(len(self._tokens) - 1), token)  # so no rejected draft counts
-        self._emit(writer.finish(finish == "stop"))
-
-        calls = tuple(piece for piece in self._pieces if isinstance(piece, ToolCall))
-        return replace(
-            UNSTARTED,
-            text="".join(piece.text for piece in self._pieces if isinstance(piece, Text)),
-            reasoning="".join(piece.text for piece in self._pieces if isinstance(piece, Reasoning)),
-            tool_calls=calls,
-            logprobs=tuple(piece for piece in self._pieces if isinstance(piece, Logprob)),
-            stop=writer.stop,
-            sources=self._trail.sources(),
-            finish_reason="tool_calls" if calls and finish == "stop" else finish,
-            reply_tokens=n_written,
-            reasoning_tokens=writer.n_reasoning,
-            prompt_seconds=first - began,
-            reply_seconds=last - first if n_written > 1 else 0.0,
+    def prepare(self) -> Job:
+        task = self._task = self._make_task()
+        self._writer = task.prompt.writer()
+        return Job(
+            prompt=task.prompt.tokens,
+            sfi=replace(self._sfi, sparse=False) if self._sfi and task.options.get("dense") else self._sfi,
+            max_tokens=0 if task.only_reads else task.options.get("max_tokens"),
+            pieces=self._weights if task.messages else None,  # a completion's tokens must stay exactly as they are
+            saved_kv=self.owner.saved_kv if self.owner else None,
+            starts_turn=not task.messages or task.messages[-1]["role"] != "tool",
         )
+
+    def start(self, admission: Admission) -> range:
+        prompt, task = admission.prompt, self._task
+        self._sources = SourceFinder(prompt, self._weights, task.documents or pasted(task.messages))
+        self._forecast = Forecast(admission.n_cached, len(prompt), admission.sparse)
+        self._admission, self._prompt_seconds = admission, admission.seconds
+        self.channel.put(Progress(0, len(prompt) - admission.n_cached))
+        return self._sources.rows
+
+    def on_read(self, n_tokens: int, seconds: float) -> None:
+        assert self._admission
+        start, end = self._admission.n_cached, len(self._admission.prompt)
+        self._prompt_seconds += seconds
+        self.channel.seconds_left = self._forecast.after(n_tokens, seconds)
+        self.channel.put(Progress(n_tokens - start, end - start))
+
+    def write(self, context: Context, n_tokens: int) -> int | None:
+        assert self._writer
+        writer, began = self._writer, time.perf_counter()
+        token = writer.sample(context.ctx)
+        if not self._first:
+            self._first = time.perf_counter()
+            self._prompt_seconds += self._first - began
+        elif self._sources.rows:
+            self._sources.add(context.peaks(n_tokens - 1), token)  # here, so that no rejected draft counts
+        if writer.is_end(token):
+            return None
+        self._n_written, self._last = self._n_written + 1, time.perf_counter()
+        self._emit(writer.logprobs(token, context.logits) + writer.feed(token))
+        return None if writer.stopped else token
+
+    def finish(self, reason: Reason, stats: SfiStats) -> None:
+        if self._admission:
+            self._result = self._outcome(self._admission, reason, stats)
+            if self._on_result:
+                self._on_result(self._task, self._result)
+        self._end(self._result)
+
+    def fail(self, error: BaseException) -> None:
+        self._end(error)
+
+    def marks(self) -> frozenset[str]:
+        return self._task.marks(self._result.message if self._result.text or self._result.reasoning else None)
 
     def _emit(self, pieces: list[Piece]) -> None:
         self._pieces += pieces
         for piece in pieces:
-            self._channel.put(piece)
+            self.channel.put(piece)
 
-    def _advance(self, token: int, n_left: int) -> Generator[Pause, None, FinishReason | None]:
-        """Evaluates the token just written, which `n_left` may follow, or says why the reply ends with it."""
-        self._tokens.append(token)
-        yield from self._pause()
-        if self._channel.cancelled.value:
-            return "cancelled"
-        try:
-            if not self._slots.grow(self._slot, len(self._tokens) + 1, self._channel.cancelled):
-                return "context"
-        except Abandoned:
-            return "cancelled"
-        except (ModelError, MemoryError) as error:
-            _log.warning("the context could not grow: %s", error)
-            return "context"
-        if len(self._context.tokens) < len(self._tokens) - 1:  # it has moved to other KV types
-            return None if (yield from self._read(starts_turn=True)) else "cancelled"
-        # A context that grows loses its selection. One that has room does the same here, so the reply is the same.
-        to_growth = -len(self._tokens) % SIZE_UNIT
-        if to_growth == 0:
-            self._drafting.settle()
-            is_read = list(self._context.read(self._tokens, self._channel.cancelled, starts_turn=False))
-            return None if is_read else "cancelled"
-        room = min(n_left, to_growth, self._slots.room(self._slot) - len(self._tokens)) - 1  # the last is not evaluated
-        return None if self._drafting.step(token, room, self._channel.cancelled) else "cancelled"
+    def _end(self, outcome: Result | BaseException) -> None:
+        if self._writer:
+            self._writer.close()
+        self.channel.end(outcome)
+
+    def _outcome(self, admission: Admission, reason: Reason, stats: SfiStats) -> Result:
+        assert self._writer
+        task, writer = self._task, self._writer
+        if self._first:
+            self._emit(writer.finish(reason == "stop"))
+        text = "".join(piece.text for piece in self._pieces if isinstance(piece, Text))
+        calls = tuple(piece for piece in self._pieces if isinstance(piece, ToolCall))
+        schema = task.options.get("json_schema")
+        return Result(
+            text=text,
+            reasoning="".join(piece.text for piece in self._pieces if isinstance(piece, Reasoning)),
+            tool_calls=calls,
+            finish_reason="tool_calls" if calls and reason == "stop" else reason,
+            prompt_tokens=len(admission.prompt),
+            cached_tokens=admission.n_cached,
+            reply_tokens=self._n_written,
+            reasoning_tokens=writer.n_reasoning,
+            prompt_seconds=self._prompt_seconds if self._first or reason == "length" else 0.0,
+            reply_seconds=self._last - self._first if self._n_written > 1 else 0.0,
+            dropped_messages=task.n_dropped,
+            sfi=stats,
+            stop=writer.stop,
+            logprobs=tuple(piece for piece in self._pieces if isinstance(piece, Logprob)),
+            divergence=self._divergence(admission),
+            sources=self._sources.sources(),
+            parsed=schema.parse(text) if isinstance(schema, ClassSchema) and text and not calls else None,
+        )
+
+    def _divergence(self, admission: Admission) -> Divergence | None:
+        same, prompt = admission.nearest, self._task.prompt
+        if admission.n_cached <= same.n_cached < admission.n_nearest and same.n_prompt < len(prompt.tokens):
+            return Divergence(same.n_cached, admission.n_nearest, prompt.message_at(same.n_prompt, self._task.messages))
+        return None

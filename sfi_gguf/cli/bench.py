@@ -59,12 +59,12 @@ def run(args: argparse.Namespace) -> None:
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib: pip install matplotlib")
 
-    from sfi_gguf.engine.host import default_threads
     from sfi_gguf.measure import corpus
     from sfi_gguf.measure.bench import replies, shapes
     from sfi_gguf.measure.bench import report as bench_report
     from sfi_gguf.measure.bench import run as bench
     from sfi_gguf.models import resolve
+    from sfi_gguf.runtime.host import default_threads
 
     text = corpus.prose_from(args.text)
     batches, threads = tuple(filter(None, args.batch)), args.threads or default_threads()

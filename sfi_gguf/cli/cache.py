@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _list_prompts() -> None:
-    from sfi_gguf.kv.prompt_cache import PromptCache
+    from sfi_gguf.engine.prompt_cache import PromptCache
 
     entries = PromptCache(prompt_cache_folder()).entries() + PromptCache(eval_cache_folder()).entries()
     print(printable(f"Prompt cache: {size(sum(entry.n_bytes for entry in entries))} in {prompt_cache_folder()}"))
@@ -66,7 +66,7 @@ def _clear(*, with_chats: bool) -> None:
     from sfi_gguf.chat.storage import kv_path
     from sfi_gguf.cli import leftovers
     from sfi_gguf.cli.repl import recent
-    from sfi_gguf.kv.prompt_cache import PromptCache
+    from sfi_gguf.engine.prompt_cache import PromptCache
 
     folders, freed = [prompt_cache_folder(), *recent.folders()], sum(leftovers.sizes())
     leftovers.remove()

@@ -37,9 +37,9 @@ def run(args: argparse.Namespace) -> int:
     if 0 < args.depth < _LEAST_DEPTH:
         raise InputError(f"a short context takes no fast steps; use a --depth of {_LEAST_DEPTH} or more, or 0")
 
-    from sfi_gguf.engine import host
-    from sfi_gguf.engine.unused_gpu import notice_unused_gpu
     from sfi_gguf.measure import check
+    from sfi_gguf.runtime import host
+    from sfi_gguf.runtime.unused_gpu import notice_unused_gpu
 
     threads = args.threads or host.default_threads()
     facts = _facts(threads)
@@ -51,8 +51,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _facts(threads: int) -> list[str]:
-    from sfi_gguf.engine import backend
     from sfi_gguf.measure.bench.machine import cpu_name
+    from sfi_gguf.runtime import backend
 
     gpus = [
         f"{gpu.name}, {gpu.backend}, "

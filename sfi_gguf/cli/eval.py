@@ -51,11 +51,11 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from sfi_gguf.engine.host import default_threads
     from sfi_gguf.measure import corpus
     from sfi_gguf.measure.eval import run as fidelity
     from sfi_gguf.measure.eval import scorecard
     from sfi_gguf.models import resolve
+    from sfi_gguf.runtime.host import default_threads
 
     prose = corpus.prose_from(args.text)
     model, cache = resolve(args.model), None if args.no_cache else eval_cache_folder()

@@ -24,8 +24,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from sfi_gguf.engine import backend, host, native
     from sfi_gguf.models import cache_folder
+    from sfi_gguf.runtime import backend, host, native
 
     ram = host.ram()
     devices = [f"{gpu.name}, {size(gpu.free)} free{' in shared RAM' * gpu.integrated}" for gpu in backend.gpus()]
@@ -71,7 +71,7 @@ def _about(name: str) -> tuple[Path, int, list[tuple[str, str]]]:
 
 def _memory_rows(path: Path, trained: int) -> list[tuple[str, ...]]:
     from sfi_gguf.engine.config import KV_TYPES, ContextConfig, KvTypes
-    from sfi_gguf.kv.footprint import Footprints
+    from sfi_gguf.engine.footprint import Footprints
     from sfi_gguf.policy import SfiConfig
 
     found = {}

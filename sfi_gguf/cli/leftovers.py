@@ -11,7 +11,7 @@ from sfi_gguf.models.locate import converted_folder
 
 def sizes() -> list[int]:
     """In bytes, one for each."""
-    return [bytes_in([draft]) for folder in _folders() for draft in atomic.abandoned(folder)]
+    return [bytes_in([temporary]) for folder in _folders() for temporary in atomic.abandoned(folder)]
 
 
 def remove() -> None:

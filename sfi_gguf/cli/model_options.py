@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "Qwen/Qwen3-4B-GGUF:Q4_K_M"
 DEFAULT_SIZE = "about 2.5 GB"
 CACHE_GB = 10
+PARALLEL = 4
 MAX_DRAFT = 15  # as in SfiConfig, which is slow to import
 
 
@@ -117,6 +118,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
             name,
             n_ctx=args.ctx_size,
             n_threads=args.threads,
+            parallel=getattr(args, "parallel", None) or PARALLEL,
             n_gpu_layers=args.gpu_layers,
             type_k=args.cache_type_k,
             type_v=args.cache_type_v,

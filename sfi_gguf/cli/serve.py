@@ -37,6 +37,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="a web origin that may use the server")
     add("--allow-host", action="append", default=[], metavar="NAME", help="another name by which clients call it")
     add("--ignore-field", action="append", default=[], metavar="NAME", help="a request field to drop, not refuse")
+    add("-np", "--parallel", type=options.or_default(options.int_between(1, 64), "-1"), metavar="N",
+        help="requests that run at once, each with the whole context (default: 4)")  # fmt: skip
     add("--queue", type=options.int_between(0, 1024), default=16, metavar="N",
         help="requests that may wait for the model (default: 16)")  # fmt: skip
     add("--embedding-model", type=options.non_blank, metavar="MODEL", help="a second model, for embeddings")
@@ -79,8 +81,8 @@ def run(args: argparse.Namespace) -> None:
 @contextmanager
 def _open_embedder(args: argparse.Namespace) -> Iterator[Embedder | None]:
     from sfi_gguf.engine.embedding import Embedder
-    from sfi_gguf.engine.host import default_threads
     from sfi_gguf.models import check_model, resolve
+    from sfi_gguf.runtime.host import default_threads
 
     if args.embedding_model is None:
         yield None

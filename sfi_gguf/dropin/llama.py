@@ -10,7 +10,7 @@ import os
 import secrets
 from collections.abc import Callable, Collection, Generator, Sequence
 from functools import partial, wraps
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -22,17 +22,18 @@ from sfi_gguf.dropin.embedding import Embedding, normalized
 from sfi_gguf.dropin.messages import Formatter, with_text
 from sfi_gguf.dropin.state import FORMAT_VERSION, check_state
 from sfi_gguf.dropin.turns import Turns
-from sfi_gguf.engine import backend, host
-from sfi_gguf.engine.context import Context, DecodeError
+from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.drafting import Drafting
+from sfi_gguf.engine.runner import DecodeError
 from sfi_gguf.engine.stats import SfiStats
-from sfi_gguf.engine.unused_gpu import notice_unused_gpu
-from sfi_gguf.engine.weights import Weights, catching_aborts
 from sfi_gguf.errors import ModelError, StateError
 from sfi_gguf.models.check import check_metadata, check_model
 from sfi_gguf.models.header import Header, read_header
 from sfi_gguf.models.ollama_only import naming_another_copy
 from sfi_gguf.policy import SfiConfig
+from sfi_gguf.runtime import backend, host
+from sfi_gguf.runtime.unused_gpu import notice_unused_gpu
+from sfi_gguf.runtime.weights import Weights, catching_aborts
 
 _log = logging.getLogger("sfi_gguf")
 _DEFAULT = SfiConfig()
@@ -153,26 +154,26 @@ class Llama(upstream.Llama):  # type: ignore[misc]
             context.rewind(context.first_sparse)
             self.n_tokens, is_step = len(context.tokens), False
             tokens = [*history[self.n_tokens :], *tokens]
-        end = self.n_tokens + len(tokens)
-        sparse = context.sparse_positions(end) if reads_sparsely else range(0)
-        n_batched = max(len(tokens) - last_alone, 0)
-        for start, stop in pairwise(sorted({*range(0, n_batched, self.n_batch), n_batched, len(tokens)})):
-            batch = [operator.index(token) for token in tokens[start:stop]]
-            try:
-                if is_step and drafting:
-                    drafting.step(batch[0], self.n_ctx() - end)
-                elif is_step:
-                    context.step(batch)
-                else:
-                    to_come = end - self.n_tokens - len(batch)
-                    context.decode(batch, all_logits=self._logits_all, sparse=sparse, to_come=to_come)
-            except DecodeError as error:
-                raise RuntimeError(f"llama_decode returned {error.status}") from None
-            self.input_ids[self.n_tokens : self.n_tokens + len(batch)] = batch
-            for i in range(len(batch) if self._logits_all else 0):
-                self.scores[self.n_tokens + i] = context.logits(i)
-            self.n_tokens += len(batch)
-            self._requires_eval = self.n_tokens < end  # only the last batch is sure to have logits
+        tokens = [operator.index(token) for token in tokens]
+        try:
+            if is_step:
+                drafting.step(tokens[0], self.n_ctx() - self.n_tokens - 1) if drafting else context.step(tokens)
+                self._note(tokens)
+                return
+            prompt = [*context.tokens, *tokens]
+            sparse = context.sparse_positions(len(prompt)) if reads_sparsely else range(0)
+            for end in context.batches(prompt, [len(prompt) - last_alone], sparse, all_logits=self._logits_all):
+                self._note(prompt[self.n_tokens : end], is_last=end == len(prompt))
+        except DecodeError as error:
+            raise RuntimeError(f"llama_decode returned {error.status}") from None
+
+    def _note(self, batch: list[int], *, is_last: bool = True) -> None:
+        """Upstream's own account of a batch that has been evaluated."""
+        self.input_ids[self.n_tokens : self.n_tokens + len(batch)] = batch
+        for i in range(len(batch) if self._logits_all else 0):
+            self.scores[self.n_tokens + i] = self._context.logits(i)
+        self.n_tokens += len(batch)
+        self._requires_eval = not is_last  # only the last batch is sure to have logits
 
     def generate(self, tokens: Sequence[int], *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:
         """Generate tokens after a prompt, as `llama_cpp.Llama.generate` does."""

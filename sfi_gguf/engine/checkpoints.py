@@ -16,16 +16,6 @@ _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
 
-def get_state(ctx: int, flags: int = 0) -> np.ndarray:
-    state = np.empty(llama_cpp.llama_state_seq_get_size_ext(ctx, 0, flags), np.uint8)
-    llama_cpp.llama_state_seq_get_data_ext(ctx, state.ctypes.data_as(_BYTES), len(state), 0, flags)
-    return state
-
-
-def set_state(ctx: int, state: np.ndarray, flags: int = 0) -> bool:
-    return bool(llama_cpp.llama_state_seq_set_data_ext(ctx, state.ctypes.data_as(_BYTES), len(state), 0, flags))
-
-
 def most_bytes(n_bytes: int) -> int:
     """What one context's checkpoints of this size take together."""
     return min(MAX_COUNT * n_bytes, max(MAX_BYTES, _MIN_COUNT * n_bytes))
@@ -50,13 +40,16 @@ class Checkpoints:
         n_bytes = llama_cpp.llama_state_seq_get_size_ext(ctx, 0, _PARTIAL)
         while (len(self.states) + 1) * n_bytes > most_bytes(n_bytes):
             del self.states[self._least_missed(n_tokens)]
-        self.states[n_tokens] = get_state(ctx, _PARTIAL)
+        state = np.empty(n_bytes, np.uint8)
+        llama_cpp.llama_state_seq_get_data_ext(ctx, state.ctypes.data_as(_BYTES), n_bytes, 0, _PARTIAL)
+        self.states[n_tokens] = state
 
     def last_within(self, n_tokens: int) -> int:
         return max((n for n in self.states if n <= n_tokens), default=0)
 
     def restore(self, ctx: int, n_tokens: int) -> bool:
-        return set_state(ctx, self.states[n_tokens], _PARTIAL)
+        state = self.states[n_tokens]
+        return bool(llama_cpp.llama_state_seq_set_data_ext(ctx, state.ctypes.data_as(_BYTES), len(state), 0, _PARTIAL))
 
     def drop_after(self, n_tokens: int) -> None:
         self.states = {n: state for n, state in self.states.items() if n <= n_tokens}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from sfi_gguf.engine.context import Cancel, Context, Logits
+from sfi_gguf.engine.context import Context, Logits
+from sfi_gguf.engine.runner import Batch
 from sfi_gguf.policy import Drafter, Kind
 
 Source = Callable[[list[int]], Sequence[int]]  # from the tokens so far to a draft
@@ -34,28 +34,39 @@ class Drafting:
     def is_ahead(self) -> bool:
         return bool(self._ahead)
 
-    def step(self, token: int, room: int, cancel: Cancel | None = None) -> bool:
-        """Evaluates a token, which `room` more may follow. False if it was cancelled."""
+    def step(self, token: int, room: int) -> None:
+        """Evaluates a token, which `room` more may follow."""
+        if not self.accept(token):
+            self._context.run(batch := self.begin(token, room))
+            self.end(batch)
+
+    def accept(self, token: int) -> bool:
+        """Whether a token that was just sampled is the next drafted one. If not, `begin` its step."""
         if self._drafter is not None:
             self._drafter.follow(token)
-        if self._ahead and self._ahead[0][0] == token:
-            self._show(self._ahead.popleft()[1])
-            self._context.accept()
-            return True
+        if not (self._ahead and self._ahead[0][0] == token):
+            return False
+        self._show(self._ahead.popleft()[1])
+        self._context.accept()
+        return True
+
+    def begin(self, token: int, room: int) -> Batch:
         self._take_back()
+        return self._context.begin_step([token], self._draft(token, min(room, self._context.longest_draft)))
+
+    def end(self, batch: Batch, *, timed: bool = True) -> bool:
+        """False if it was cancelled. `timed`: the batch ran alone, so its time tells what such a draft costs."""
         context = self._context
-        draft = self._draft(token, min(room, context.longest_draft))
-        began = time.perf_counter()
-        kinds = context.step([token], cancel, draft)
-        if n_drafted := max(len(kinds) - 1, 0):
+        if not (kinds := context.end_step(batch)):
+            return False
+        if n_drafted := len(kinds) - 1:
             rows = [*map(context.logits, range(1, n_drafted)), context.logits(n_drafted).copy()]
-            self._ahead.extend(zip(draft, rows, strict=False))
-        if kinds and draft:
+            self._ahead.extend(zip(batch.tokens[1:], rows, strict=True))
             self._show(context.logits(0))
         # Where a draft changes the rounding, the clock must not choose it, or a seed would not repeat.
-        if kinds and Kind.SLOW not in kinds and not context.status.inexact_drafts:
-            context.draft_costs.note(n_drafted, time.perf_counter() - began)
-        return bool(kinds)
+        if timed and Kind.SLOW not in kinds and not context.status.inexact_drafts:
+            context.draft_costs.note(n_drafted, batch.seconds)
+        return True
 
     def settle(self) -> None:
         self._take_back()

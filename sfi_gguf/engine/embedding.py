@@ -9,10 +9,10 @@ import numpy as np
 import numpy.typing as npt
 
 from sfi_gguf._llama_cpp import llama_cpp
-from sfi_gguf.engine import backend
 from sfi_gguf.engine.context import Context
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import ContextError, ModelError
+from sfi_gguf.runtime import backend
+from sfi_gguf.runtime.weights import Weights
 
 LONGEST = 2048  # tokens. An encoder takes a text in one batch, whose memory grows with its square.
 _CHARACTERS = 64  # for each token that fits: no more of a text is tokenized

@@ -12,16 +12,16 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from sfi_gguf.engine import backend, native
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import SfiError
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.bench import shapes, timing
 from sfi_gguf.measure.bench.run import STOCK
 from sfi_gguf.measure.process import Killed, in_own_process
 from sfi_gguf.policy import Kind, SfiConfig
+from sfi_gguf.runtime import backend, native
+from sfi_gguf.runtime.weights import Weights
 
 KV_TYPES = ("f16", "q8_0")
 # Of the logits' spread. Devices round differently, which moves them by 0.01 to 0.04. Steps that lose a tenth of their

@@ -5,20 +5,20 @@ from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
-from sfi_gguf.engine import backend
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
-from sfi_gguf.engine.host import ram
-from sfi_gguf.engine.weights import Weights
+from sfi_gguf.engine.footprint import Footprints
 from sfi_gguf.errors import InputError, ModelError
-from sfi_gguf.kv.footprint import Footprints
+from sfi_gguf.runtime import backend
+from sfi_gguf.runtime.host import ram
+from sfi_gguf.runtime.weights import Weights
 
 _log = logging.getLogger("sfi_gguf")
 _HEADROOM = 1 << 30  # bytes for Python, and the logits that are compared
 
 
 def open_context(weights: Weights, config: ContextConfig, size: int, kv_type: str = "f16") -> Context:
-    context = Context.open(weights, config, size, KvTypes(kv_type, kv_type))
+    context = Context.open(weights, config, size, KvTypes(kv_type, kv_type), n_committed=0 if config.sfi else None)
     if config.sfi and context.off_reason:
         context.close()
         raise ModelError(f"SFI does not cover this model ({context.off_reason}), so it runs as stock does")

@@ -30,7 +30,7 @@ class Plan(NamedTuple):
 class Schedule:
     """One run of steps. Any change to the history but an append or `take_back` calls for a new schedule.
 
-    Call `plan` and `record` for each step, and `record` again if it ran otherwise.
+    Call `plan` and `record` for each step.
     """
 
     def __init__(self, config: SfiConfig, vocabulary: Vocabulary, history: list[int]) -> None:
@@ -40,9 +40,16 @@ class Schedule:
         self._echo = Echo(first_candidate=config.sink, max_rows=config.echo)
         self._span: int | None = None  # steps since the last slow one; None while there is no selection
         self._recent_start = 0
+        self._only_dense = False
 
     def __len__(self) -> int:
         return len(self._tokens)
+
+    def limit(self, quickest: Kind) -> None:
+        """What the cache allows: after a change the next step cannot be fast, and with gaps all are dense."""
+        self._only_dense = quickest == Kind.DENSE
+        if quickest != Kind.FAST:
+            self._span = None
 
     def plan(self, token: int) -> Plan:
         """Append the token that is about to be fed, and plan its step."""
@@ -53,12 +60,12 @@ class Schedule:
     def kind_of(self, token: int) -> Kind:
         """The step that `plan` would give it."""
         config, n_rows = self._config, len(self._tokens) + 1
-        if not config.sparse or n_rows <= config.budget(n_rows):
+        if self._only_dense or not config.sparse or n_rows <= config.budget(n_rows):
             return Kind.DENSE
         return Kind.SLOW if self._span is None or self._is_due(self._span + 1, token) else Kind.FAST
 
     def record(self, kind: Kind, recent_start: int) -> None:
-        """Take note of the step that really ran, which is slow where a fast one would have been stale."""
+        """Take note of a planned step. `recent_start` counts only for a slow one."""
         if kind == Kind.SLOW:
             self._span, self._recent_start = 0, recent_start
         elif kind == Kind.FAST and self._span is not None:

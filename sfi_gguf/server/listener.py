@@ -54,7 +54,7 @@ class Server:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._listener = listener
-        jobs = Jobs(settings.queue)
+        jobs = Jobs(model.parallel + settings.queue)
         config = uvicorn.Config(
             create_app(Service(model, settings, embedder), jobs, _is_loopback(host)),
             lifespan="off",

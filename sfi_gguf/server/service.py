@@ -24,7 +24,7 @@ from sfi_gguf.engine.embedding import Embedder
 from sfi_gguf.errors import InputError
 from sfi_gguf.server.answers import Answer, Json
 from sfi_gguf.server.errors import ApiError, invalid, log, shutting_down
-from sfi_gguf.server.jobs import Emit, Work
+from sfi_gguf.server.jobs import Done, Job, Updates, Work
 from sfi_gguf.server.settings import Settings
 from sfi_gguf.threads import to_thread
 
@@ -63,8 +63,9 @@ class Service:
         self.name = model.path.stem if Path(model.name).is_absolute() else model.name
         self.started = int(time.time())
         self._responder = responder_of(model)
+        self._scheduler = self._responder.scheduler
         self.template = self._responder.template
-        self.can_infill = self._responder.worker.call(partial(can_infill, self._responder.weights))
+        self.can_infill = self._scheduler.call(partial(can_infill, self._responder.weights))
 
     def reply(self, ask: Ask, answer: Answer, *, stream: bool) -> Plan:
         if ask.n * len(ask.prompts or "1") > MAX_REPLIES:
@@ -76,18 +77,28 @@ class Service:
         seed = ask.options.get("seed")
         seeds = [None if seed is None else (seed + number) % SEEDS for number in range(ask.n)]
 
-        async def work(emit: Emit) -> list[Result]:
+        wanted = [partial(start, **options | {"seed": seed}) for start in starts for seed in seeds]
+
+        async def work(job: Job) -> Updates:
+            replies: list[Reply] = []
             results: list[Result] = []
-            for start in starts:
-                for seed in seeds:
-                    async for event in start(on_progress=lambda *_: emit(None), **options | {"seed": seed}):
-                        if isinstance(event, Result) and event.finish_reason == "cancelled":
-                            raise shutting_down()  # the model was closed, and half an answer must not look whole
-                        if stream:
-                            emit((len(results), event))
+            job.needs_model = lambda: len(replies) < len(wanted) or not all(reply.done for reply in replies)
+            try:
+                for index in range(len(wanted)):
+                    # As many as can run, so that other clients need not wait for all of them.
+                    for start in wanted[len(replies) : index + self.model.parallel]:
+                        replies.append(start(on_progress=job.accept))
+                    async for event in replies[index]:
                         if isinstance(event, Result):
+                            if event.finish_reason == "cancelled":
+                                raise shutting_down()  # the model was closed, and half an answer must not look whole
                             results.append(event)
-            return results
+                        if stream:
+                            yield index, event
+            finally:
+                for reply in reversed(replies):
+                    reply.cancel()
+            yield Done(results)
 
         return Plan(work, answer.whole, answer if stream else None)
 
@@ -102,7 +113,7 @@ class Service:
         if width is not None and not 0 < width <= embedder.width:
             raise invalid("dimensions", f"it must be from 1 to {embedder.width}")
 
-        async def work(emit: Emit) -> tuple[Vectors, int]:
+        async def work(job: Job) -> Updates:
             vectors, n_tokens, n_cut = [], 0, 0
             for text in texts:
                 vector, n, is_cut = await to_thread(embedder.embed, text, truncate=truncate)
@@ -111,34 +122,34 @@ class Service:
             if n_cut:
                 limit = f"{embedder.n_ctx:,}"
                 log.warning("an embedding request had %d of its %d inputs cut to %s tokens", n_cut, len(texts), limit)
-            return vectors, n_tokens
+            yield Done((vectors, n_tokens))
 
         return Plan(work, lambda outcome: whole(*outcome))
 
     def forget(self, marks: frozenset[str], *, staying: frozenset[str]) -> None:
         """Takes texts out of the prompt cache, but for those that are `staying`."""
-        self._responder.worker.call(partial(self._responder.forget, marks - staying, staying))
+        self._scheduler.call(partial(self._scheduler.forget, marks - staying, staying))
 
     def prompt(self, ask: Ask) -> Prompt:
         render = partial(self._responder.render, checked_messages(ask.messages), checked(ask.options))
-        return self._responder.worker.call(render)
+        return self._scheduler.call(render)
 
     def tokenize(self, text: str, *, special: bool, add_bos: bool) -> list[int]:
         def tokens() -> list[int]:
             self._responder.refuse_huge(text)
             return self._responder.weights.tokenize(text, special=special, add_bos=add_bos)
 
-        return self._responder.worker.call(tokens)
+        return self._scheduler.call(tokens)
 
     def pieces(self, tokens: Sequence[int]) -> list[bytes]:
         weights = self._responder.weights
         if not all(0 <= token < weights.n_vocab for token in tokens):
             raise InputError(f"tokens must be from 0 to {weights.n_vocab - 1}")
-        return self._responder.worker.call(lambda: [weights.piece(token) for token in tokens])
+        return self._scheduler.call(lambda: [weights.piece(token) for token in tokens])
 
     def infill(self, prefix: str, suffix: str, middle: str = "", files: Sequence[tuple[str, str]] = ()) -> list[int]:
         def tokens() -> list[int]:
             self._responder.refuse_huge("".join([prefix, suffix, middle, *map("".join, files)]))
             return infill_tokens(self._responder.weights, prefix, suffix, middle, files)
 
-        return self._responder.worker.call(tokens)
+        return self._scheduler.call(tokens)

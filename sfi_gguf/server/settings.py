@@ -19,7 +19,7 @@ class Settings:
         hosts: Further names by which clients may call the server.
         origins: The web origins that may use it.
         ignored: Request fields to drop, where they would be refused.
-        queue: The requests that may wait behind the one that runs.
+        queue: The requests that may wait behind those that run.
         defaults: The options of a reply where its request gives none.
         status_seconds: How long the HTTP status is held back for a request whose prompt is not yet accepted.
             Proxies commonly give up after 60.

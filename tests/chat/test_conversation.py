@@ -12,8 +12,9 @@ from engine_tools import SMALL
 from wired_models import MARKERS, write_marker_model
 
 from sfi_gguf import ContextError, Conversation, Document, InputError, ModelError, Result, SfiError, Text
-from sfi_gguf.engine import checkpoints, host, native
-from sfi_gguf.kv.capacity import Capacity
+from sfi_gguf.engine import checkpoints
+from sfi_gguf.engine.memory import Capacity
+from sfi_gguf.runtime import host, native
 
 QUICK = {"max_tokens": 8, "seed": 1}
 HEADER = 64  # tokens; more than a turn's frame and a short reply take in a tiny model
@@ -192,7 +193,7 @@ def test_the_cache_starts_small_and_grows_during_a_reply(endless):
 
 
 def test_q8_0_is_used_where_f16_does_not_fit_and_it_says_so(tiny, monkeypatch, caplog):
-    monkeypatch.setattr("sfi_gguf.kv.capacity._HOST_OVERHEAD", 0)
+    monkeypatch.setattr("sfi_gguf.engine.memory._HOST_OVERHEAD", 0)
     monkeypatch.setattr(host, "ram", lambda: host.Ram(0, 24 << 20))
     with open_model(tiny(n_ctx_train=1 << 17), n_ctx=12000) as model:
         Conversation(model, **QUICK).ask("Hello")

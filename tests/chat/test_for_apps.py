@@ -18,7 +18,10 @@ from wired_models import write_script_model
 import sfi_gguf
 from sfi_gguf import ContextError, Conversation, Document, InputError, ModelError, SfiError, ToolCall
 from sfi_gguf.chat import tool_loop
-from sfi_gguf.kv import kv_file
+from sfi_gguf.chat.responder import Responder
+from sfi_gguf.chat.turn import Turn
+from sfi_gguf.engine import kv_file
+from sfi_gguf.engine.pool import Pool
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 
@@ -115,16 +118,21 @@ def test_a_class_as_the_schema(smol):
 def caller(model, monkeypatch):
     """Its model makes the `calls` that are left, one list for each reply, unless it may not."""
     chat = Conversation(model, **GREEDY)
-    chat.calls, run = [], chat._responder.run
+    chat.calls, outcome, make_task = [], Turn._outcome, chat._responder.chat_task
 
-    def scripted(task, channel):
-        result = run(replace(task, options=GREEDY), channel)
-        if not chat.calls or task.options.get("tool_choice") == "none":
+    def plain(messages, options, *rest):
+        task = make_task(messages, options, *rest)
+        return replace(task, options={**GREEDY, "tool_choice": options.get("tool_choice")})
+
+    def scripted(turn, *ending):
+        result = outcome(turn, *ending)
+        if not chat.calls or turn._task.options.get("tool_choice") == "none":
             return result
         calls = tuple(ToolCall(f"id{n}", *call) for n, call in enumerate(chat.calls.pop(0)))
         return replace(result, text="", tool_calls=calls, finish_reason="tool_calls")
 
-    monkeypatch.setattr(chat._responder, "run", scripted)
+    monkeypatch.setattr(chat._responder, "chat_task", plain)
+    monkeypatch.setattr(Turn, "_outcome", scripted)
     return chat
 
 
@@ -204,16 +212,15 @@ def test_a_loaded_chat_keeps_its_tools_and_so_its_cache(tiny, tmp_path):
         assert "tools" not in Conversation.load(tmp_path / "chat", model, tools=None).options
 
 
-@pytest.mark.parametrize("step", ["chat_task", "run"])
+@pytest.mark.parametrize("step", [(Responder, "chat_task"), (Pool, "take"), (Turn, "write")])
 def test_deleted_messages_leave_the_saved_kv_after_a_turn_that_failed(model, tmp_path, monkeypatch, step):
     chat = Conversation(model, **GREEDY)
     n_first = chat.ask(words(100)).prompt_tokens
     chat.ask(words(100, seed=1))
     del chat.messages[2:]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(chat._responder, step, lambda *_: 1 / 0)
+        patch.setattr(*step, lambda *_: 1 / 0)
         chat.regenerate().result()
-    chat.count_tokens()  # until the worker has tidied up
     chat.save(tmp_path / "chat")
     assert n_first <= len(kv_file.peek(tmp_path / "chat.kv").tokens) < n_first + 30
 

@@ -106,7 +106,7 @@ def test_a_long_tool_loop_loses_its_oldest_results_first_and_then_its_calls(tiny
             call = {"id": str(turn), "function": {"name": "f", "arguments": {"n": f"C{turn}x"}}}
             result = {"role": "tool", "tool_call_id": str(turn), "content": f"R{turn}x {words(200, turn)}"}
             messages += [{"role": "assistant", "tool_calls": [call]}, result]
-            task = responder.worker.call(partial(responder.chat_task, messages, {"overflow": "drop"}))
+            task = responder.scheduler.call(partial(responder.chat_task, messages, {"overflow": "drop"}))
             calls, results = ([*map(int, re.findall(rf"{kind}(\d+)x", task.prompt.text))] for kind in "CR")
             assert lost(messages[:2], task.prompt.text) == []
             assert (calls, results) == ([*range(calls[0], turn + 1)], [*range(results[0], turn + 1)])

@@ -1,15 +1,12 @@
 """The same request gives the same logprobs, whatever became of it the time before."""
 
-import itertools
-
 import pytest
 from chat_tools import contexts, open_model
 from engine_tools import random_tokens
 
 from sfi_gguf import SfiConfig
-from sfi_gguf.engine import drafting
+from sfi_gguf.engine import kv_file
 from sfi_gguf.engine.context import Context
-from sfi_gguf.kv import kv_file
 
 FAMILIES = ["llama", "gemma3", "qwen35"]  # plain, with sliding windows, and a hybrid
 WITHIN_BUDGET, READ_SPARSELY = 300, 3300
@@ -58,7 +55,7 @@ def test_cancelled_and_sent_again(tiny, monkeypatch, family, n_prompt, n_read):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_reply_that_made_its_context_grow(tiny, family):
+def test_a_reply_that_took_more_memory_as_it_went(tiny, family):
     prompt = random_tokens(480)
     with open_model(tiny(family), sfi=SfiConfig(recent=16, max_selected=64, scout=32)) as model:
         assert logprobs(model, prompt, 600) == logprobs(model, prompt, 600)
@@ -68,16 +65,14 @@ def test_where_a_batch_rounds_otherwise_than_a_step_the_clock_chooses_no_draft(t
     """The tiny model's weights are not quantized, so they take upstream's product."""
 
     def drafted(seconds_for_a_draft):
-        step, clock = Context.step, itertools.count()
+        end = Context.end_step
 
-        def timed(context, tokens, cancel, draft):
-            for _ in range(seconds_for_a_draft if draft else 0):
-                next(clock)
-            return step(context, tokens, cancel, draft)
+        def timed(context, batch):
+            batch.seconds = 1 + seconds_for_a_draft * (len(batch.tokens) > 1)
+            return end(context, batch)
 
         with monkeypatch.context() as patch, open_model(tiny()) as model:
-            patch.setattr(Context, "step", timed)
-            patch.setattr(drafting, "time", type("Clock", (), {"perf_counter": clock.__next__}))
+            patch.setattr(Context, "end_step", timed)
             result = model.complete([300, 301] * 20, max_tokens=100, seed=1, logit_bias={300: 50}).result()
         return result.sfi.drafted
 

@@ -12,7 +12,7 @@ from wired_models import MARKERS, write_marker_model
 
 from sfi_gguf import Conversation, InputError, ModelError, Result, Text
 from sfi_gguf.chat import storage
-from sfi_gguf.kv import kv_file
+from sfi_gguf.engine import kv_file
 
 
 @pytest.fixture(scope="module")

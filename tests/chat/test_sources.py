@@ -10,9 +10,9 @@ from sample_files import make_pdf
 
 from sfi_gguf import Conversation, Document, Source, read_files
 from sfi_gguf.chat.attachments import attach
-from sfi_gguf.chat.sources import Trail, pasted
-from sfi_gguf.engine.native import PEAK
+from sfi_gguf.chat.sources import SourceFinder, pasted
 from sfi_gguf.policy import Costs
+from sfi_gguf.runtime.native import PEAK
 
 
 class Bytes:
@@ -23,11 +23,11 @@ class Bytes:
 def sources(documents, *looks, prompt=None):
     """Each look is a text in the prompt, whose last byte gets that share of a head's attention."""
     prompt = f"<user>{prompt or attach(documents, 'Which key?')}</user>".encode()
-    trail = Trail(list(prompt), Bytes(), documents)
+    finder = SourceFinder(list(prompt), Bytes(), documents)
     for text, share in looks:
         row = prompt.index(text.encode()) + len(text.encode()) - 1
-        trail.add(np.array([(row, share), (-1, 0)], PEAK), 0)
-    return trail.sources()
+        finder.add(np.array([(row, share), (-1, 0)], PEAK), 0)
+    return finder.sources()
 
 
 def test_a_passage_is_whole_sentences_with_their_lines():
@@ -76,11 +76,11 @@ def test_long_messages_stand_for_documents():
 @pytest.mark.parametrize("n_words", [30, 1500])  # dense steps; and slow and fast ones, in a context that grows
 def test_drafts_leave_the_same_trail(tiny, monkeypatch, n_words):
     monkeypatch.setattr(Costs, "_fit", lambda _: [1.0] + [0.5 - n / 1000 for n in range(15)])
-    trails, add = [], Trail.add
-    monkeypatch.setattr(Trail, "add", lambda self, *step: (trails[-1].append(step), add(self, *step)))
+    finders, add = [], SourceFinder.add
+    monkeypatch.setattr(SourceFinder, "add", lambda self, *step: (finders[-1].append(step), add(self, *step)))
     results = []
     for draft in (0, 15):
-        trails.append([])
+        finders.append([])
         with open_model(tiny(), sfi=replace(SCOUTING, draft=draft)) as model:
             chat = Conversation(model, temperature=0, max_tokens=60)
             results.append(chat.ask("the cat", files=Document("a", words(n_words))))
@@ -88,7 +88,7 @@ def test_drafts_leave_the_same_trail(tiny, monkeypatch, n_words):
     assert drafted.sfi.drafted > drafted.sfi.accepted > 0
     assert plain.text == drafted.text
     assert plain.sources == drafted.sources != ()
-    alone, together = (np.array([peaks["share"] for peaks, _ in trail]) for trail in trails)
+    alone, together = (np.array([peaks["share"] for peaks, _ in finder]) for finder in finders)
     assert len(alone) == 59
     np.testing.assert_allclose(alone, together, rtol=0.05)
 

@@ -11,8 +11,8 @@ from tiny_models import CHAT_TEMPLATE
 
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.chat.prompt.template import Template
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError, ModelError
+from sfi_gguf.runtime.weights import Weights
 
 GEMMA = "google-gemma-2-2b-it"
 MANUAL = (Path(__file__).parents[2] / "docs" / "templates.md").read_text(encoding="utf-8")

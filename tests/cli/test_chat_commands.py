@@ -188,7 +188,7 @@ def test_no_chat_is_deleted_and_each_reopens_by_its_title(chat, capfd, hello, no
 
 
 def test_undo_leaves_nothing_in_a_reopened_chats_kv(chat, hello, data_folder):
-    from sfi_gguf.kv import kv_file
+    from sfi_gguf.engine import kv_file
 
     chat(hello, typed="One\n" + "secret " * 50)
     chat("--continue", typed="/undo")

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from sfi_gguf.cli.main import main
-from sfi_gguf.engine import backend
 from sfi_gguf.measure import check
 from sfi_gguf.measure.process import Killed
+from sfi_gguf.runtime import backend
 
 pytestmark = pytest.mark.skipif(bool(backend.gpus()), reason="these expect no GPU")
 

@@ -22,8 +22,8 @@ from sfi_gguf import Conversation, Model
 from sfi_gguf.chat import storage
 from sfi_gguf.cli.main import build_parser, main
 from sfi_gguf.cli.repl import recent
-from sfi_gguf.kv import kv_file
-from sfi_gguf.kv.store import KvStore
+from sfi_gguf.engine import kv_file
+from sfi_gguf.engine.kv_store import KvStore
 
 # ruff: noqa: F811  the fixtures are imported
 

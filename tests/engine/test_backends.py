@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from sfi_gguf.engine.backend import libggml_base_path
+from sfi_gguf.runtime.backend import libggml_base_path
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="builds its stand-ins with cc")
 

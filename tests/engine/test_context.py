@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sfi_gguf
-from sfi_gguf.engine import backend, checkpoints
+from sfi_gguf.engine import checkpoints, kv_file
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
-from sfi_gguf.engine.weights import Weights
-from sfi_gguf.kv import kv_file
-from sfi_gguf.kv.prefix import match
+from sfi_gguf.engine.prefix import match
 from sfi_gguf.policy import Kind
+from sfi_gguf.runtime import backend
+from sfi_gguf.runtime.weights import Weights
 
 KINDS = ("llama", "gemma3", "gemma4", "qwen35", "lfm2", "mamba")
 GO = ctypes.c_int32()
@@ -37,10 +37,6 @@ def size_of(ctx):
     return sfi_gguf.llama_n_ctx(ctx.ctx)
 
 
-def resize(ctx, size):
-    ctx.resize(ContextConfig(sfi=ctx.sfi, n_threads=1).params(size, KvTypes()))
-
-
 def read(ctx, tokens, cancel=GO):
     for _ in ctx.read(ctx.tokens + tokens, cancel):
         pass
@@ -53,7 +49,7 @@ def assert_as_if_fresh(ctx, weights):
         np.testing.assert_allclose(ctx.logits(), fresh.logits(), atol=0.05)
 
 
-ACTIONS = st.tuples(st.sampled_from(["read", "step", "rewind", "grow", "copy", "file"]), st.integers(1, 300))
+ACTIONS = st.tuples(st.sampled_from(["read", "step", "rewind", "copy", "file"]), st.integers(1, 300))
 
 
 @settings(max_examples=8)
@@ -65,10 +61,10 @@ def test_any_sequence_of_edits(weights, tmp_path_factory, actions):
             if action == "read":
                 read(ctx, random_tokens(n, seed=n))
             elif action == "step":
-                assert all(ctx.step([token], GO) for token in random_tokens(n // 10, seed=n))
+                assert all(ctx.step([token]) for token in random_tokens(n // 10, seed=n))
             elif action == "rewind":
                 wanted = max(len(ctx.tokens) - n, 0)
-                expected = ctx.tokens[: ctx.reach(wanted)]
+                expected = ctx.tokens[: ctx.most_kept(wanted)]
                 ctx.rewind(wanted)
                 assert ctx.tokens == expected
             elif ctx.tokens:
@@ -79,26 +75,24 @@ def test_any_sequence_of_edits(weights, tmp_path_factory, actions):
 
 
 def move(ctx, how, weights, path):
-    if how == "grow":
-        resize(ctx, size_of(ctx) + 256)
-    elif how == "file":
+    if how == "file":
         kv_file.write(path, ctx, key="", model="", n_prompt=0)
         ctx.clear()
         assert kv_file.load(kv_file.peek(path), ctx, GO)
     else:
         with context(weights, size_of(ctx)) as other:
-            other.copy_from(ctx)
+            other.copy_from(ctx, len(ctx.tokens))
             ctx.clear()
-            ctx.copy_from(other)
+            ctx.copy_from(other, len(other.tokens))
 
 
 def test_a_long_reply_can_be_taken_back_without_reading_the_prompt_again(weights):
     with context(weights) as ctx:
         read(ctx, random_tokens(500))
         for token in random_tokens(300, seed=1):
-            ctx.step([token], GO)
-        assert ctx.reach(499) >= 492
-        assert ctx.reach(450) >= 436
+            ctx.step([token])
+        assert ctx.most_kept(499) >= 492
+        assert ctx.most_kept(450) >= 436
         ctx.rewind(499)
         assert_as_if_fresh(ctx, weights)
 
@@ -108,11 +102,11 @@ def test_a_batch_that_is_cancelled_midway_leaves_the_earlier_ones(weights):
     with context(weights) as ctx:
         reading = ctx.read(tokens, cancel)
         assert [next(reading), next(reading)] == [128, 256]
-        decode = ctx._decode
-        ctx._decode = lambda *batch: setattr(cancel, "value", 1) or decode(*batch)
+        run = ctx.run
+        ctx.run = lambda *batch: setattr(cancel, "value", 1) or run(*batch)
         assert list(reading) == []
         assert ctx.tokens == tokens[:256]
-        del ctx._decode
+        del ctx.run
         assert_as_if_fresh(ctx, weights)
 
 
@@ -125,18 +119,17 @@ def test_checkpoints_are_bounded_and_closer_towards_the_end(tiny):
     assert all(later - earlier <= max(128, (4000 - earlier) / 2) for earlier, later in zip([0, *at], at, strict=False))
 
 
-def test_fast_steps_go_on_after_growing(tiny):
-    with backend.logged(), closing(Weights(tiny())) as weights, context(weights, 256, SMALL) as ctx:
-        read(ctx, random_tokens(250))
-        kinds = []
-        for i, token in enumerate(random_tokens(6)):
-            if i == 3:
-                resize(ctx, 512)
-            before = ctx.stats
-            ctx.step([token], GO)
-            kinds.append((ctx.stats - before).fast_steps)
-        assert kinds == [0, 1, 1, 0, 1, 1]
-        assert ctx.stats.slow_steps == 2
+@pytest.mark.parametrize("sfi", [sfi_gguf.SfiConfig.dense(), None], ids=["ours", "stock"])
+def test_a_copy_of_a_start(weights, sfi):
+    config = ContextConfig(sfi=sfi, n_threads=1)
+    source, copy = (Context.open(weights, config, 1024, KvTypes()) for _ in range(2))
+    with closing(source), closing(copy):
+        read(source, random_tokens(900))
+        copy.copy_from(source, 300, ctypes.c_int32(1))
+        assert copy.tokens == []
+        copy.copy_from(source, 300)
+        assert copy.tokens == source.tokens[: source.most_kept(300)] != []
+        assert_as_if_fresh(copy, weights)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])

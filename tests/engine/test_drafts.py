@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 import sfi_gguf
 from sfi_gguf import Conversation, SfiConfig, Text
-from sfi_gguf.engine import native
 from sfi_gguf.policy import Costs
+from sfi_gguf.runtime import native
 
 # Long enough for the ring of stored queries to go round, with boundaries that end a span at any step.
 CONFIG = replace(SCOUTING, min_span=20, max_span=45, queries=8)

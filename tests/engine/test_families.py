@@ -86,7 +86,7 @@ def test_a_batch_of_steps_that_wants_only_its_last_logits_is_dense(tiny):
     probe.begin(random_tokens(200), SMALL)
     probe.context.step([300])
     before = probe.context.stats
-    assert probe.context._stepper.plan(probe.context.tokens, tokens) == 3
+    assert probe.context._steps.plan(probe.context.tokens, tokens) == 3
     probe.context.decode(tokens)
     taken = probe.context.stats - before
     assert (taken.dense_steps, taken.fast_steps) == (1, 0)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from sfi_gguf.engine import cgroups, cores, host
+from sfi_gguf.runtime import cgroups, cores, host
 
 GB = 1 << 30
 

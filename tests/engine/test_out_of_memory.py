@@ -63,7 +63,6 @@ def test_so_does_a_thread_that_cannot_start(tiny, monkeypatch):
         refuse_threads(monkeypatch)
         for attempt in (
             lambda: sfi_gguf.Model(tiny(), n_threads=1),
-            lambda: chat.ask("the cat"),
             lambda: chat.ask("the cat", tools=[weather]),
         ):
             with pytest.raises(sfi_gguf.ModelError, match="memory"):
@@ -75,7 +74,7 @@ def test_so_does_a_thread_that_cannot_start(tiny, monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 def test_the_reading_bar_needs_no_thread(tiny, monkeypatch):
-    refuse_threads(monkeypatch, but=("sfi-gguf", "sfi-gguf-aside"))
+    refuse_threads(monkeypatch, but=("sfi-gguf",))
     monkeypatch.setattr(tqdm, "monitor", None)
     monkeypatch.setattr(tqdm, "monitor_interval", 10)  # as in a new process
     assert main(["chat", str(tiny()), "-t", "1", "-n", "1", "--no-cache", "-p", "the cat " * 100]) == 0

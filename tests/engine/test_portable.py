@@ -13,7 +13,7 @@ from test_staleness import ACTIONS, follow
 
 import sfi_gguf
 from sfi_gguf import InputError, SfiConfig
-from sfi_gguf.engine import backend, native
+from sfi_gguf.runtime import backend, native
 
 ON_LAVAPIPE = ON_VULKAN and "llvmpipe" in backend.gpus()[0].name
 Q8_0 = {"type_k": sfi_gguf.GGML_TYPE_Q8_0, "type_v": sfi_gguf.GGML_TYPE_Q8_0}

@@ -11,8 +11,8 @@ from engine_tools import COMPUTE, Watched, load, logits, random_tokens
 
 import sfi_gguf
 from sfi_gguf import Conversation, SfiConfig
-from sfi_gguf.kv import kv_file
-from sfi_gguf.kv.prompt_cache import PromptCache
+from sfi_gguf.engine import kv_file
+from sfi_gguf.engine.prompt_cache import PromptCache
 from sfi_gguf.policy.reading import DENSE_END, DENSE_START, sparse_positions
 
 LONG = 2900

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sfi_gguf
-from sfi_gguf.engine import native
 from sfi_gguf.policy import Kind
+from sfi_gguf.runtime import native
 
 ACTIONS = st.lists(
     st.tuples(st.sampled_from(["generate", "rewind", "edit", "reset", "save", "load"]), st.integers(1, 30)),

@@ -3,7 +3,7 @@
 import pytest
 from engine_tools import load
 
-from sfi_gguf.engine import unused_gpu
+from sfi_gguf.runtime import unused_gpu
 
 
 @pytest.fixture

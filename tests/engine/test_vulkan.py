@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from kernel_runner import need
 
-from sfi_gguf.engine import backend
+from sfi_gguf.runtime import backend
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ def test_without_a_driver_a_vulkan_build_takes_fast_steps_on_the_cpu_and_says_no
 import sfi_gguf
 llm = sfi_gguf.Llama({str(tiny())!r}, n_ctx=2560, n_gpu_layers=-1, verbose=False)
 llm.eval([300] * 2100), llm.eval([301]), llm.eval([302])
-print(llm.sfi_stats.kernel == sfi_gguf.engine.native.kernel_name().decode(), llm.sfi_stats.fast_steps)
+print(llm.sfi_stats.kernel == sfi_gguf.runtime.native.kernel_name().decode(), llm.sfi_stats.fast_steps)
 """
     result = run_python(str(tmp_path / "no-driver.json"), "-c", program)
     assert (result.stdout, result.stderr) == ("True 1\n", "")

@@ -13,11 +13,8 @@ from sfi_gguf import Model, SfiConfig
 from sfi_gguf.cli import bench as bench_command
 from sfi_gguf.cli import eval as eval_command
 from sfi_gguf.cli.main import main
-from sfi_gguf.engine import native
 from sfi_gguf.engine.context import Context
-from sfi_gguf.engine.host import Ram
-from sfi_gguf.engine.weights import Weights, llama_cpp
-from sfi_gguf.kv.footprint import Bytes, Footprints
+from sfi_gguf.engine.footprint import Bytes, Footprints
 from sfi_gguf.measure import corpus, loading
 from sfi_gguf.measure.bench import report as bench_report
 from sfi_gguf.measure.bench import run as bench
@@ -27,6 +24,9 @@ from sfi_gguf.measure.eval import estimates, policies, scorecard
 from sfi_gguf.measure.eval.tasks import Case, Document
 from sfi_gguf.measure.eval.trials import Trials
 from sfi_gguf.policy import Kind
+from sfi_gguf.runtime import native
+from sfi_gguf.runtime.host import Ram
+from sfi_gguf.runtime.weights import Weights, llama_cpp
 
 TINY_SHAPE = shapes.Shape(
     architecture="qwen3", layers=2, width=64, feed_forward=64, heads=8, head_size=32, vocabulary=9000

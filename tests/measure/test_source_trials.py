@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from sfi_gguf.chat.sources import Trail
-from sfi_gguf.kv import kv_file
+from sfi_gguf.chat.sources import SourceFinder
+from sfi_gguf.engine import kv_file
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.eval import run
 
@@ -11,8 +11,10 @@ SETTINGS = {"depth": 1400, "seed": 0, "documents": 1, "cases": 2, "enough": None
 
 
 def test_the_fact_is_the_first_source_and_another_passage_does_not_count(smol, monkeypatch):
-    sources = Trail.sources
-    monkeypatch.setattr(Trail, "sources", lambda self: (replace(sources(self)[0], text="Other."), sources(self)[0]))
+    sources = SourceFinder.sources
+    monkeypatch.setattr(
+        SourceFinder, "sources", lambda self: (replace(sources(self)[0], text="Other."), sources(self)[0])
+    )
     evaluation = run.Evaluation(policies=("default",), tasks=("sources",), threads=1, cache=None, **SETTINGS)
     report = run.run(smol, corpus.prose(), evaluation, lambda *_: None)
     found = {result["measure"]: result["policies"]["default"] for result in report["results"]}

@@ -10,10 +10,10 @@ from model_files import SHAPES, write_checkpoint
 from sfi_gguf._llama_cpp import llama_cpp
 
 from sfi_gguf import Model
-from sfi_gguf.engine import backend, quantizer
 from sfi_gguf.models import hub, resolve
 from sfi_gguf.models.convert import quants, tensors
 from sfi_gguf.models.convert.write import Conversion
+from sfi_gguf.runtime import backend, quantizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # K-quants need rows of 256. The attention's output has rows of 32, and so takes the type that stands in.

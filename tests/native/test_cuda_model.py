@@ -10,10 +10,10 @@ from cuda_tools import REAL_GPU, Fault
 from engine_tools import SCOUTING, SMALL, Watched, load, logits, open_probe, random_tokens, run, step
 
 import sfi_gguf
-from sfi_gguf.engine import backend, native, unused_gpu
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
-from sfi_gguf.engine.weights import Weights
+from sfi_gguf.runtime import backend, native, unused_gpu
+from sfi_gguf.runtime.weights import Weights
 
 pytestmark = pytest.mark.slow
 

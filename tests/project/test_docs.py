@@ -53,7 +53,7 @@ def test_the_examples_run(code, smol, tmp_path, monkeypatch, capsys):
     document = "I, Ishmael, tell this story. It begins in the harbour of New Bedford."
     (tmp_path / "novel.txt").write_text(document)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sfi_gguf.engine.host.default_threads", lambda: 1)  # several crawl on a busy machine
+    monkeypatch.setattr("sfi_gguf.runtime.host.default_threads", lambda: 1)  # several crawl on a busy machine
     # The small model may ramble, so its replies are greedy and cut short.
     for module in (sfi_gguf.chat.conversation, sfi_gguf.chat.model):
         monkeypatch.setattr(module, "checked", lambda given: checked({"max_tokens": 40, "temperature": 0, **given}))

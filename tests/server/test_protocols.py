@@ -12,13 +12,12 @@ import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
-from server_tools import CALLS, CHAT, CITY, TEXT, TOOLS, Spy, events_of, serving, user, wait_until
+from server_tools import CALLS, CHAT, CITY, TEXT, TOOLS, Spy, events_of, serving, user
 from wired_models import MARKERS
 
 from sfi_gguf import Model, ModelError
-from sfi_gguf.chat.guests import Guests
+from sfi_gguf.engine import kv_file
 from sfi_gguf.engine.embedding import Embedder
-from sfi_gguf.kv import kv_file
 from sfi_gguf.server.protocols import store
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -137,15 +136,13 @@ def test_a_deleted_response_leaves_the_prompt_cache_unless_another_holds_its_tex
     assert set(tmp_path.iterdir()) == others
 
 
-def test_so_does_one_that_is_deleted_before_its_entry_is_written(caching, tmp_path, monkeypatch):
-    def run_an_errand_first(guests, finish=Guests.finish):
-        """As happens between the steps of a short reply that is still being written."""
-        monkeypatch.setattr(Guests, "finish", finish)
-        wait_until(lambda: guests._worker.run_errands() or deleted)
-
-    deleted, responses = [], gpt(caching).responses
-    monkeypatch.setattr(Guests, "finish", run_an_errand_first)
-    deleted.append(responses.delete(responses.create(model="", input="It rained. " * 110, max_output_tokens=1).id))
+def test_so_does_one_that_is_deleted_while_another_with_its_text_is_running(caching, tmp_path):
+    responses, text = gpt(caching).responses, A + "It rained. " * 110
+    first = responses.create(model="", input=text, max_output_tokens=1)
+    with responses.create(model="", input=text, stream=True) as running:
+        next(event for event in running if event.type == "response.output_text.delta")
+        responses.delete(first.id)
+    caching.wait_for_requests(0)
     assert entries(caching, tmp_path) == set()
 
 

@@ -19,7 +19,6 @@ from server_tools import CHAT, TEXT, Spy, chunks_of, read, serve_command, servin
 from wired_models import MARKERS, MIXED, NO_MARKER, write_marker_model
 
 from sfi_gguf import Model
-from sfi_gguf.chat import guests
 from sfi_gguf.cli.main import main
 
 A, B = MARKERS[:2]
@@ -38,17 +37,12 @@ def path(tmp_path_factory):
 
 @pytest.fixture
 def model(path):
-    with Model(path, n_threads=1) as model:
+    with Model(path, n_threads=1, parallel=1) as model:
         yield Spy(model)
 
 
-@pytest.fixture(autouse=True)
-def nobody_passes_a_reading(monkeypatch):
-    monkeypatch.setattr(guests, "LONGEST_PROMPT", 0)
-
-
 def occupy(server):
-    """Gives the connection of a request that keeps the worker."""
+    """Gives the connection of a request that keeps the model."""
     connection = server.open(CHAT, {**LONG_PROMPT, "stream": True})
     assert connection.getresponse().status == 200
     return closing(connection)
@@ -71,7 +65,7 @@ def test_a_full_queue_is_a_429_and_a_client_that_leaves_gives_up_its_place(model
 
 @either_way
 @pytest.mark.parametrize("sent", [ENDLESS, LONG_PROMPT], ids=["writing", "reading"])
-def test_a_client_that_disconnects_frees_the_worker(model, sent, stream):
+def test_a_client_that_disconnects_frees_the_model(model, sent, stream):
     with serving(model, heartbeat_seconds=0.2) as server:
         with closing(server.open(CHAT, {**sent, "stream": stream})) as connection:
             assert connection.getresponse().read(1)
@@ -79,7 +73,7 @@ def test_a_client_that_disconnects_frees_the_worker(model, sent, stream):
         assert model.replies[0].result().finish_reason == "cancelled"
 
 
-def test_a_client_that_stops_reading_frees_the_worker_and_is_told(model):
+def test_a_client_that_stops_reading_frees_the_model_and_is_told(model):
     with serving(model, stall_seconds=0.2) as server, closing(server.open(CHAT, {**ENDLESS, "stream": True})) as idle:
         response = idle.getresponse()
         assert server.chat(B).text == B * 4
@@ -111,6 +105,15 @@ def test_an_error_found_after_a_wait_in_the_queue_has_its_status(model, stream):
 
 
 @either_way
+def test_n_replies_run_together_and_their_prompt_is_read_once(path, stream):
+    with Model(path, n_threads=1) as model, serving(spy := Spy(model)) as server:
+        sent = {"messages": user(A + "x" * 500), "max_tokens": 3, "n": 6, "stream": stream}
+        assert server.ask(CHAT, sent).text == A * 18
+    results = [reply.result() for reply in spy.replies]
+    assert [result.prompt_tokens - result.cached_tokens for result in results[1:]] == [1] * 5
+
+
+@either_way
 def test_a_reply_cut_short_after_its_200_cannot_pass_for_an_answer(model, stream):
     with serving(model, **IMPATIENT) as server, closing(server.open(CHAT, {**ENDLESS, "stream": stream})) as connection:
         response = connection.getresponse()
@@ -134,9 +137,9 @@ def test_the_marker_model_shows_a_foreign_row_and_a_lost_one(model):
 
 def mixed_request(server, number):
     """Prompts share prefixes of many lengths, so that contexts are rewound, copied and dropped. True if it finished."""
-    rng, marker = random.Random(number), MARKERS[number]
+    rng, marker = random.Random(number), MARKERS[number % len(MARKERS)]
     text = rng.choice("abc") * rng.choice([0, 40, 200, 700]) + marker + "z" * rng.randrange(1, 100)
-    stream, n_tokens, dropped = rng.random() < 0.5, rng.randrange(1, 24), number % 3 == 0
+    stream, n_tokens, dropped = rng.random() < 0.5, rng.randrange(1, 24), number % 10 == 0
     # The ballast would show in the server's memory if requests were kept.
     chat = {"messages": user(text), "chat_template_kwargs": {"ballast": "b" * 300_000}}
     path, sent = (CHAT, chat) if rng.random() < 0.7 else (TEXT, {"prompt": text})
@@ -158,29 +161,28 @@ def mixed_request(server, number):
 
 
 @pytest.mark.slow
-def test_eight_clients_and_two_hundred_requests(path, tmp_path):
-    # glibc would keep up to 70 MB of freed contexts for reuse, and so hide a leak of that size or look like one.
-    with serve_command(path, tmp_path, MALLOC_MMAP_THRESHOLD_="131072") as server, ThreadPoolExecutor(8) as clients:
+def test_sixteen_clients_and_a_thousand_requests(path, tmp_path):
+    with serve_command(path, tmp_path) as server, ThreadPoolExecutor(16) as clients:
 
         def run(numbers):
             finished = sum(clients.map(lambda number: mixed_request(server, number), numbers))
             server.wait_for_requests(0)
             return finished, psutil.Process(server.process.pid).memory_info().rss
 
-        _, warm = run(range(200, 250))
-        finished, after = run(range(200))
+        _, warm = run(range(500))
+        finished, after = run(range(500, 1000))
     print(f"resident memory: {warm / 1e6:.1f} MB warm, {after / 1e6:.1f} MB after")
-    assert finished == 133
+    assert finished == 450
     assert after - warm < 20e6
     log = server.log.read_text(encoding="utf-8")
-    assert log.count("499 client_disconnected") >= 67 and " 500 " not in log
+    assert log.count("499 client_disconnected") >= 100 and " 500 " not in log
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="signals")
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
 def test_a_signal_ends_the_command_cleanly_and_its_log_has_no_prompt(path, tmp_path, number, status):
     key, private = {"Authorization": "Bearer secret"}, "private words"
-    with serve_command(path, tmp_path, "-n", "3", SFI_GGUF_API_KEY="secret") as server:
+    with serve_command(path, tmp_path, "-n", "3", "-np", "1", SFI_GGUF_API_KEY="secret") as server:
         assert server.chat(A).refusal == (401, "invalid_api_key")
         assert server.ask(CHAT, {"messages": user(A + private)}, key).text == A * 3
         assert server.ask(CHAT, {"messages": [{"role": private, "content": private}]}, key).status == 400

@@ -13,13 +13,13 @@ from kernel_runner import FAST, SLOW, Step
 
 import sfi_gguf
 from sfi_gguf import SfiConfig
-from sfi_gguf.engine import native
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
-from sfi_gguf.engine.weights import Weights
-from sfi_gguf.kv.capacity import Shape
-from sfi_gguf.kv.slots import Slot
+from sfi_gguf.engine.memory import Shape
+from sfi_gguf.engine.slots import Slot
 from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
+from sfi_gguf.runtime import native
+from sfi_gguf.runtime.weights import Weights
 
 # Small enough that a tiny model's 200 tokens outgrow the budget.
 SMALL = SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, min_span=4, max_span=9, scout=0)

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from numpy._core._multiarray_umath import __cpu_features__ as CPU
 
-from sfi_gguf.engine.native import MAX_ECHO, PEAK, Selector
+from sfi_gguf.runtime.native import MAX_ECHO, PEAK, Selector
 
 ROOT = Path(__file__).resolve().parents[2]
 KV_TYPES = {

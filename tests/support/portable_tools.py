@@ -16,8 +16,8 @@ from kernel_runner import FAST, SLOW, Step
 from reference import SPAN
 
 import sfi_gguf
-from sfi_gguf.engine import native
 from sfi_gguf.policy import Kind
+from sfi_gguf.runtime import native
 
 ON_VULKAN = bool(os.environ.get("SFI_TEST_VULKAN"))
 

@@ -10,7 +10,7 @@ import numpy as np
 import tiny_models
 
 import sfi_gguf
-from sfi_gguf.engine import backend
+from sfi_gguf.runtime import backend
 
 CONFIG = sfi_gguf.SfiConfig(recent=16, min_selected=24, max_selected=24, echo=12, scout=0)
 TOKENS = np.random.default_rng(0).integers(300, tiny_models.N_VOCAB, 128).tolist()

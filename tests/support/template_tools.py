@@ -12,8 +12,8 @@ from sfi_gguf.chat.events import Reasoning, Text, ToolCall
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.chat.options import checked
 from sfi_gguf.chat.prompt.template import Template
-from sfi_gguf.engine import backend
-from sfi_gguf.engine.weights import Weights
+from sfi_gguf.runtime import backend
+from sfi_gguf.runtime.weights import Weights
 
 TEMPLATES = "vendor/llama.cpp/models/templates"
 QWEN3 = "Qwen-Qwen3-0.6B"

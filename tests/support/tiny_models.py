@@ -217,8 +217,8 @@ class _Tensors(dict):
         self.linear(f"ffn_down{suffix}", *experts, self.width, n_ff, gain=0.4, bias=bias)
 
 
-def write_model(path, family, *, seed=0, n_ctx_train=4096, **overrides):
-    """Write a model of one of FAMILIES or DECLINED. `overrides` replace fields of its Spec."""
+def write_model(path, family, *, seed=0, n_ctx_train=4096, quantized=False, **overrides):
+    """Write a model of one of FAMILIES or DECLINED. `overrides` replace fields of its Spec. `quantized` is Q8_0."""
     spec = replace((FAMILIES | DECLINED)[family], **overrides)
     tensors = _Tensors(spec, seed).model()
     kv_heads = [0 if mixer == "conv" else spec.n_head_kv for mixer in spec.mixers]
@@ -247,7 +247,7 @@ def write_model(path, family, *, seed=0, n_ctx_train=4096, **overrides):
     writer.add_bos_token_id(PIECES.index("<s>"))
     writer.add_eos_token_id(PIECES.index("<|im_end|>"))
     writer.add_chat_template(CHAT_TEMPLATE)
-    return _finish(writer, tensors, path)
+    return _finish(writer, tensors, path, quantized)
 
 
 def write_lora(path, model_path_family="llama", seed=1):
@@ -266,9 +266,13 @@ def write_lora(path, model_path_family="llama", seed=1):
     return _finish(writer, adapter, path)
 
 
-def _finish(writer, tensors, path):
+def _finish(writer, tensors, path, quantized=False):
+    q8_0 = gguf.GGMLQuantizationType.Q8_0
     for name, tensor in tensors.items():
-        writer.add_tensor(name, tensor)
+        if quantized and tensor.ndim > 1 and tensor.shape[-1] % 32 == 0 and name.endswith(".weight"):
+            writer.add_tensor(name, gguf.quants.quantize(tensor, q8_0), raw_dtype=q8_0)
+        else:
+            writer.add_tensor(name, tensor)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

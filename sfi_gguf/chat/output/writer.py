@@ -14,8 +14,8 @@ from sfi_gguf.chat.output.logprobs import logprob_of
 from sfi_gguf.chat.output.splitter import Splitter
 from sfi_gguf.chat.output.text import PLAIN, Chunk, ReplyText
 from sfi_gguf.engine.context import Logits
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
+from sfi_gguf.runtime.weights import Weights
 
 GRAMMAR_WORK = 500_000_000  # for one token: a few seconds, and at most as many bytes
 

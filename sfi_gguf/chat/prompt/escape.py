@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from sfi_gguf.engine.weights import Weights
+from sfi_gguf.runtime.weights import Weights
 
 MARK = "\ufdd0"  # a noncharacter; native/chat/format.cpp takes it out of grammars
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sfi_gguf._llama_cpp import llama_cpp
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
+from sfi_gguf.runtime.weights import Weights
 
 
 def can_infill(weights: Weights) -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.prompt.template import Prompt
+from sfi_gguf.engine.memory import REPLY_ROOM, Capacity
 from sfi_gguf.errors import ContextError
-from sfi_gguf.kv.capacity import REPLY_ROOM, Capacity
 
 _LEAST_ROOM = 64
 _DROPPED = "(This result was dropped to make room.)"

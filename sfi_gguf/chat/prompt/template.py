@@ -16,12 +16,12 @@ from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.output.writer import ReplyFormat, Writer
 from sfi_gguf.chat.prompt import fallbacks, history
 from sfi_gguf.chat.prompt.escape import MARK, Escaper
-from sfi_gguf.chat.prompt.fitting import WAY_OUT, Fitting
+from sfi_gguf.chat.prompt.repairs import WAY_OUT, Repairs
 from sfi_gguf.chat.prompt.request import chat_request, plain_request, schema_of
 from sfi_gguf.chat.prompt.schemas import Schemas
 from sfi_gguf.chat.values import BoundedCopy
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
+from sfi_gguf.runtime.weights import Weights
 
 _log = logging.getLogger("sfi_gguf")
 _ENOUGH = 40  # characters by which to find a message in a prompt
@@ -92,7 +92,7 @@ class Template:
                 request["kwargs"] |= {"response_format": schema}
             elif request["tools"] and request["tool_choice"] == "auto":
                 shown = fallbacks.with_schema(shown, schema)
-        handle, answer = self._fitting.apply(shown, request)
+        handle, answer = self._repairs.apply(shown, request)
         self._tell_unenforced(schemas)
         # A template can build a spelling too, by joining or editing what it was given.
         text = "".join(self._escaper.mark(part["text"]) if part["input"] else part["text"] for part in answer["parts"])
@@ -105,7 +105,7 @@ class Template:
             markers=tuple(answer["markers"]),
             reasoning_start=answer["reasoning_start"],
             reasoning_ends=tuple(answer["reasoning_end"]),
-            closing=self._fitting.closing(answer["reasoning_end"][0]) if answer["reasoning_end"] else "",
+            closing=self._repairs.closing(answer["reasoning_end"][0]) if answer["reasoning_end"] else "",
             used_ids=frozenset(used),
         )
         return Prompt(self._escaper.tokenize(text), form, text.replace(MARK, ""))
@@ -138,11 +138,11 @@ class Template:
         try:
             self._handle, about = native.make("template", self._weights.model, {"source": source})
             self._escaper = Escaper(self._weights, about["controls"], about["added"], about["source"])
-            self._fitting = Fitting(self._handle, about, self._escaper, self._say)
+            self._repairs = Repairs(self._handle, about, self._escaper, self._say)
         except (native.NativeError, InputError) as error:
             return str(error)
         self.source: str = about["source"]
-        self.can_reason = self._fitting.can_reason
+        self.can_reason = self._repairs.can_reason
         self._shows_schema = "dsml_token" in self.source and "response_format" in self.source  # DeepSeek V4's
         return None
 

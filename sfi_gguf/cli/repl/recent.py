@@ -12,7 +12,7 @@ from pathlib import Path
 import platformdirs
 from filelock import Timeout
 
-from sfi_gguf.atomic import drafting, locked, write_atomic
+from sfi_gguf.atomic import locked, temporary_for, write_atomic
 from sfi_gguf.chat import storage
 from sfi_gguf.chat.attachments import Attachments
 from sfi_gguf.cli.terminal import shortened
@@ -73,9 +73,9 @@ def _move(old: Path, new: Path) -> None:
     with suppress(OSError):
         old.rename(new)
         return
-    with drafting(new) as draft:
-        (shutil.copytree if old.is_dir() else shutil.copy2)(old, draft)
-        draft.rename(new)
+    with temporary_for(new) as temporary:
+        (shutil.copytree if old.is_dir() else shutil.copy2)(old, temporary)
+        temporary.rename(new)
     (shutil.rmtree if old.is_dir() else os.unlink)(old)
 
 

@@ -12,8 +12,8 @@ from sfi_gguf.chat import storage
 from sfi_gguf.chat.marks import marks_of, texts_of
 from sfi_gguf.cli.model_options import prompt_cache_folder
 from sfi_gguf.cli.repl import recent, typed
+from sfi_gguf.engine.prompt_cache import PromptCache
 from sfi_gguf.errors import StateError
-from sfi_gguf.kv.prompt_cache import PromptCache
 
 
 def texts_in(chat: Path) -> set[str] | None:

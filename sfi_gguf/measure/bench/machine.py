@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from sfi_gguf.engine import backend, native
 from sfi_gguf.errors import InputError
+from sfi_gguf.runtime import backend, native
 from sfi_gguf.threads import starting
 
 _BUFFER_BYTES = 1 << 30  # well beyond any cache

@@ -12,9 +12,7 @@ from typing import Any
 
 from sfi_gguf.chat.events import Result
 from sfi_gguf.chat.model import Model
-from sfi_gguf.engine import backend
 from sfi_gguf.engine.config import ContextConfig
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import InputError
 from sfi_gguf.measure.bench import machine, stock_drafts
 from sfi_gguf.measure.bench.requests import MAKERS
@@ -23,6 +21,8 @@ from sfi_gguf.measure.eval.turns import Turns
 from sfi_gguf.measure.loading import check_memory, warn_if_paged
 from sfi_gguf.models import check_model
 from sfi_gguf.policy import SfiConfig
+from sfi_gguf.runtime import backend
+from sfi_gguf.runtime.weights import Weights
 
 FORMAT_VERSION = 1
 TEMPERATURES = (0.0, 0.8)

@@ -13,9 +13,9 @@ from itertools import product
 import numpy as np
 
 from sfi_gguf.engine.config import ContextConfig
-from sfi_gguf.engine.weights import Weights
-from sfi_gguf.kv.prefix import common_length
+from sfi_gguf.engine.prefix import common_length
 from sfi_gguf.measure.loading import open_context
+from sfi_gguf.runtime.weights import Weights
 
 Costs = Mapping[int, float]  # seconds, by the tokens in a batch
 

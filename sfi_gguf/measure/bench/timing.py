@@ -10,15 +10,15 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from sfi_gguf.chat.output.writer import Writer, plain_writer
-from sfi_gguf.engine import backend
 from sfi_gguf.engine.checkpoints import Checkpoints
 from sfi_gguf.engine.config import ContextConfig
 from sfi_gguf.engine.context import Context
-from sfi_gguf.engine.weights import Weights
 from sfi_gguf.errors import ModelError
 from sfi_gguf.measure.bench.machine import peak_memory
 from sfi_gguf.measure.loading import open_context
 from sfi_gguf.policy import Kind, SfiConfig
+from sfi_gguf.runtime import backend
+from sfi_gguf.runtime.weights import Weights
 
 _MIN_STEPS = 4
 _QUESTION_TOKENS = 16  # read before SFI's reply, so that its first selection pools as many queries as a real one

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from sfi_gguf.engine.context import Cancel, Logits
-from sfi_gguf.kv.prefix import common_length
-from sfi_gguf.kv.slots import Slot
-from sfi_gguf.kv.store import KvStore
+from sfi_gguf.engine.context import Logits
+from sfi_gguf.engine.kv_store import KvStore
+from sfi_gguf.engine.prefix import common_length
+from sfi_gguf.engine.request import Job
+from sfi_gguf.engine.runner import Cancel
+from sfi_gguf.engine.slots import Slot
 from sfi_gguf.policy import Kind, SfiConfig
 
 SCORED_BATCH = 64  # the context needs room for as many rows of logits, each as long as the vocabulary
@@ -33,7 +35,7 @@ class Probe:
         self._turn = None
         self._load(prompt)
         kept = min(common_length(self.context.tokens, prompt), self._n_dense)
-        if config.sparse and not self.context.reach(kept) == self._heard == len(prompt):
+        if config.sparse and not self.context.most_kept(kept) == self._heard == len(prompt):
             kept = max(min(kept, len(prompt) - _POOLED), 0)
         self._read(prompt, kept)
         if self._store:
@@ -43,7 +45,7 @@ class Probe:
     def begin_after(self, prompt: list[int], reply: list[int], question: list[int], config: SfiConfig) -> None:
         """As after reading `prompt`, writing `reply` and reading `question`. Questions in a row share the writing."""
         history = prompt + reply
-        if (history, config) != self._turn or self.context.reach(len(history)) < len(history):
+        if (history, config) != self._turn or self.context.most_kept(len(history)) < len(history):
             self.begin(prompt, config)
             deque(self.steps(reply), maxlen=0)
             self._turn = history, config
@@ -66,7 +68,7 @@ class Probe:
             yield from ((self.context.logits(i), kind == Kind.FAST) for i, kind in enumerate(kinds))
 
     def _load(self, prompt: list[int]) -> None:
-        for file in self._store.better_than(self._slot, prompt, None, None) if self._store else ():
+        for file in self._store.better_than(self._slot, Job(prompt=prompt, sfi=SfiConfig())) if self._store else ():
             if self._store and len(file.tokens) <= self._slot.shape.size:
                 self._n_dense = self._heard = 0
                 if self._store.load(file, self.context, Cancel()):

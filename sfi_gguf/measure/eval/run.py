@@ -11,15 +11,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from sfi_gguf.engine import backend, native
 from sfi_gguf.engine.config import ContextConfig, KvTypes
-from sfi_gguf.engine.weights import Weights
+from sfi_gguf.engine.kv_file import fingerprint
+from sfi_gguf.engine.kv_store import KvStore
+from sfi_gguf.engine.memory import Shape, smallest_size
+from sfi_gguf.engine.prompt_cache import PromptCache
+from sfi_gguf.engine.slots import Slot
 from sfi_gguf.errors import InputError
-from sfi_gguf.kv.capacity import Shape, smallest_size
-from sfi_gguf.kv.kv_file import fingerprint
-from sfi_gguf.kv.prompt_cache import PromptCache
-from sfi_gguf.kv.slots import Slot
-from sfi_gguf.kv.store import KvStore
 from sfi_gguf.measure.eval import policies, tasks
 from sfi_gguf.measure.eval.gathering import GATHERING
 from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
@@ -29,6 +27,8 @@ from sfi_gguf.measure.eval.turns import Turns
 from sfi_gguf.measure.loading import check_memory, open_context, warn_if_paged
 from sfi_gguf.models import check_model
 from sfi_gguf.policy import SfiConfig, reading
+from sfi_gguf.runtime import backend, native
+from sfi_gguf.runtime.weights import Weights
 
 FORMAT_VERSION = 1
 

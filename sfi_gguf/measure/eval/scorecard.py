@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
-from sfi_gguf.engine import SfiStats
+from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.measure.eval.estimates import Estimate, bootstrap, proportion
 
 WORST_KL = "KL on the worst value"

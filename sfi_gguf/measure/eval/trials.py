@@ -10,16 +10,16 @@ import numpy as np
 
 from sfi_gguf.chat import document as attached
 from sfi_gguf.chat.output.writer import plain_writer
-from sfi_gguf.chat.sources import Trail
+from sfi_gguf.chat.sources import SourceFinder
 from sfi_gguf.engine.context import Logits
-from sfi_gguf.engine.weights import Weights
-from sfi_gguf.kv.prefix import common_length
+from sfi_gguf.engine.prefix import common_length
 from sfi_gguf.measure.eval.estimates import compact, kl_divergence, looping
 from sfi_gguf.measure.eval.policies import DENSE, Policy
 from sfi_gguf.measure.eval.probe import Probe
 from sfi_gguf.measure.eval.scorecard import WORST_KL, Scorecard
 from sfi_gguf.measure.eval.tasks import Case, Document
 from sfi_gguf.measure.eval.turns import Turns
+from sfi_gguf.runtime.weights import Weights
 
 LONG_REPLY, SOURCES = "long-reply", "sources"
 COPYING = ("quote", "rename")  # also scored token by token
@@ -95,16 +95,16 @@ class Trials:
         for policy in self._policies:
             probe = self._probes[policy.cache]
             probe.begin(prompt, policy.config)
-            trail = Trail(prompt, self._weights, [attached.Document("", document.text)])
-            probe.context.watch(trail.rows)
+            finder = SourceFinder(prompt, self._weights, [attached.Document("", document.text)])
+            probe.context.watch(finder.rows)
             before, right = probe.context.stats, True
             for i, (logits, _) in enumerate(probe.steps(reply[:-1], _WITH_PEAKS), 1):
                 right &= i not in scored or bool(logits.argmax() == reply[i])
-                trail.add(peaks := probe.context.peaks(len(prompt) + i - 1), reply[i])
+                finder.add(peaks := probe.context.peaks(len(prompt) + i - 1), reply[i])
             probe.context.watch(range(0))
             if not len(peaks):  # on a GPU
                 continue
-            hits = [any(fact in source.text for fact in case.facts) for source in trail.sources()]
+            hits = [any(fact in source.text for fact in case.facts) for source in finder.sources()]
             self._card.add(SOURCES, "exact match", policy.name, [right])
             self._card.add(SOURCES, "first source", policy.name, [any(hits[:1])] * right)
             self._card.add(SOURCES, "any source", policy.name, [any(hits)] * right)

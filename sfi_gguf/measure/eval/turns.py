@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from sfi_gguf.chat.prompt.template import Template
-from sfi_gguf.engine.weights import Weights
-from sfi_gguf.kv.prefix import common_length
+from sfi_gguf.engine.prefix import common_length
+from sfi_gguf.runtime.weights import Weights
 
 
 class Turns:

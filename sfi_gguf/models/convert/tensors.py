@@ -11,12 +11,12 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
-from sfi_gguf.engine import host
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models.convert import quants
 from sfi_gguf.models.convert.architecture import Architecture, Weight
 from sfi_gguf.models.convert.checkpoint import Tensor
 from sfi_gguf.models.progress import OnProgress
+from sfi_gguf.runtime import host
 from sfi_gguf.threads import starting
 
 _CHUNK_VALUES = 1 << 18  # Ctrl-C waits for one chunk
@@ -24,7 +24,7 @@ _CHUNK_VALUES = 1 << 18  # Ctrl-C waits for one chunk
 
 def choose_kinds(architecture: Architecture, quant: str) -> dict[Weight, Kind]:
     """Each weight's type, in the file's order."""
-    from sfi_gguf.engine import quantizer  # late, since finding a model should not load llama.cpp
+    from sfi_gguf.runtime import quantizer  # late, since finding a model should not load llama.cpp
 
     weights = list(architecture.weights())
     kinds = quantizer.choose_kinds(
@@ -83,7 +83,7 @@ def _quantized(
     pool: ThreadPoolExecutor, chunks: Iterator[NDArray[np.float32]], kind: Kind, n_ahead: int
 ) -> Iterator[NDArray[np.uint8] | None]:
     """In order. The pool's own `map` would read all chunks first."""
-    from sfi_gguf.engine.quantizer import quantize
+    from sfi_gguf.runtime.quantizer import quantize
 
     pending: deque[Future[NDArray[np.uint8] | None]] = deque()
     for rows in chunks:

@@ -8,7 +8,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from sfi_gguf.atomic import drafting
+from sfi_gguf.atomic import temporary_for
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models.convert import quants
 from sfi_gguf.models.convert.architecture import Architecture, Unsupported, architecture_of
@@ -42,13 +42,13 @@ class Conversion:
         log.info("converting %s to %s", self._name, self._quant)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            with drafting(target) as draft:
-                self._write_header(draft)
-                with draft.open("ab") as file:
+            with temporary_for(target) as temporary:
+                self._write_header(temporary)
+                with temporary.open("ab") as file:
                     write_tensors(file, self._architecture, self._kinds, tensors, on_progress)
                     file.flush()
                     os.fsync(file.fileno())
-                draft.replace(target)
+                temporary.replace(target)
         except OSError as error:
             way_out = "set SFI_GGUF_CACHE to another folder"
             raise ModelError(f"cannot write {target}: {error.strerror}; {way_out}") from error

@@ -1,0 +1,272 @@
+"""Decides, before anything is allocated, how many layers go to the GPU and how long a context may be."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from sfi_gguf.engine.config import ContextConfig, KvTypes, Rope
+from sfi_gguf.engine.footprint import Bytes, Footprint, Footprints
+from sfi_gguf.errors import InputError, ModelError
+from sfi_gguf.models import Header
+from sfi_gguf.models.ollama_only import naming_another_copy
+from sfi_gguf.runtime import backend, host
+from sfi_gguf.runtime.host import Ram
+
+SHORT = 2048  # tokens; there is always room for one such context beside the longest
+_FLOOR = 4096  # tokens that are allowed whatever the memory
+_PLANNED = 16384  # tokens that VRAM is kept for, where no length is given
+_AMPLE = 65536  # tokens; where memory allows fewer, the user is told
+REPLY_ROOM = 1024  # tokens that a prompt should leave for its reply
+_UNIT = 1024  # tokens; a context takes memory for so many at a time
+_MANY = 32  # contexts; more than a model ever has
+_STEP = 256  # llama.cpp rounds a context up to this
+_HOST_OVERHEAD = 256 << 20  # Python, the vocabulary and the CPU's work buffer
+_GPU_OVERHEAD = 768 << 20  # the driver's own, and its libraries' work space
+_LONG_ROPE = ("phi3", "phimoe", "minicpm", "minicpm3")
+_FALLBACK = KvTypes("q8_0", "q8_0")
+
+
+class Shape(NamedTuple):
+    """Of a context."""
+
+    size: int
+    types: KvTypes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Requested:
+    """None leaves the choice to `Capacity`."""
+
+    n_ctx: int | None = None
+    n_gpu_layers: int | None = None
+    type_k: str | None = None
+    type_v: str | None = None
+    rope: Rope = Rope()  # noqa: RUF009
+
+
+def capacity_for(path: Path, header: Header, requested: Requested, config: ContextConfig) -> Capacity:
+    """On this machine, as it is now."""
+    ram, gpus = host.ram(), [] if requested.n_gpu_layers == 0 else backend.gpus()  # asking wakes a GPU
+    discrete = [gpu.free for gpu in gpus if not gpu.integrated]  # beside one, llama.cpp uses no integrated GPU
+    vram = sum(discrete) or max((gpu.free for gpu in gpus), default=0)
+    integrated, addresses = bool(gpus) and not discrete, host.free_addresses()
+    with closing(Footprints(path, config)) as footprints, naming_another_copy(path, header):
+        return Capacity(header, requested, footprints.measure, ram, vram, integrated=integrated, addresses=addresses)
+
+
+class Capacity:
+    """`limits` has the longest context for each choice of KV types, the preferred first.
+
+    The model and its contexts leave an eighth of the free RAM spare. Weights that would leave the contexts less than
+    an eighth are `paged`: they stay in their file, and do not count.
+
+    A context `reserves` its full length, and counts with the rows that it uses. On a GPU, or with few `addresses`
+    (`ulimit -v`), it is allocated whole, and so gets a size that suits its prompt.
+
+    `vram` is free bytes. `measure` takes KV types and the layers on the GPU, and is called only from here.
+    """
+
+    def __init__(
+        self,
+        header: Header,
+        requested: Requested,
+        measure: Callable[[KvTypes, int], Footprint],
+        ram: Ram,
+        vram: int,
+        *,
+        integrated: bool = False,
+        addresses: int = sys.maxsize,
+    ) -> None:
+        ram = Ram(ram.total, min(ram.available, addresses))
+        self._requested = requested
+        self._measure = measure
+        self._impossible: set[KvTypes] = set()
+        self._footprint = functools.cache(self._measure_or_f16)
+        self._available, self._gpu_free = ram.available, vram
+        spare = ram.available // 8
+        # An integrated GPU takes a copy of its layers. A Mac's maps them, so they can be paged like the CPU's.
+        self._vram = min(vram, ram.available - spare) if integrated and sys.platform != "darwin" else vram
+        self._shares_ram = integrated or sys.platform == "darwin"
+        self.trained = _scaled_length(header, requested.rope)
+        self._longest = requested.n_ctx or self.trained
+        self.preferred = KvTypes(requested.type_k or "f16", requested.type_v or "f16")
+        self.n_gpu_layers = self._choose_layers(header.n_layers + 1)  # the output layer counts
+        weights = self._footprint(self.preferred, self.n_gpu_layers).weights
+        left = ram.available - _HOST_OVERHEAD - self._in_ram(weights)
+        self.paged = left < spare
+        self._room = max(left - spare, spare)  # RAM for contexts
+        self._short = Shape(SHORT, self.preferred)
+        self.limits = self._choose_limits(room_if_named=max(left, spare))
+        self.n_ctx = max(self.limits.values())
+        self.smallest = smallest_size(header, self.n_ctx)
+        longest = self._ram_for([Shape(self.n_ctx, self.preferred)])
+        self.reserves = not self.n_gpu_layers and addresses > self._in_ram(weights) + _MANY * longest
+
+    @property
+    def summary(self) -> str:
+        """The size of the context, and what limits it."""
+        n_f16 = self.limits.get(self.preferred, self.n_ctx)
+        types = f" (with {_FALLBACK.k} KV past {n_f16:,})" if n_f16 < self.n_ctx else ""
+        return f"{self.n_ctx:,} tokens{types}, limited by {self._bound()}"
+
+    def notices(self) -> Iterator[str]:
+        """What a user should hear at loading."""
+        if self.paged:
+            yield f"the model barely fits in {self._free_ram()}, if at all, so it may be slow; close other programs"
+        if self.n_ctx > self.trained:
+            yield f"the model was trained on {self.trained:,} tokens; expect poor replies beyond that"
+        elif self.n_ctx < min(self._longest, _AMPLE):
+            yield f"the context holds {self.summary}"
+
+    def types_for(self, n_prompt: int) -> KvTypes:
+        wanted = min(n_prompt + REPLY_ROOM, self.n_ctx)
+        return next(types for types, limit in self.limits.items() if limit >= wanted)
+
+    def shape_for(self, n_tokens: int, types: KvTypes) -> Shape:
+        """The rows to have memory for, in a context that holds `n_tokens`."""
+        return Shape(min(n_tokens - n_tokens % -_UNIT, self.limits[types]), types)
+
+    def size_for(self, n_tokens: int, types: KvTypes) -> int:
+        """The length of a new context for `n_tokens`."""
+        limit = self.limits[types]
+        size = SHORT if n_tokens + _STEP <= SHORT else self.shape_for(2 * n_tokens, types).size
+        # A longer one starts as a copy of this. Where the two would not fit, take the longest now.
+        is_crowded = size > SHORT and not self.fits([Shape(limit, types), Shape(size, types)])
+        return max(limit if self.reserves or is_crowded else min(size, limit), self.smallest)
+
+    def least_size(self, n_tokens: int) -> int:
+        return max(n_tokens - n_tokens % -_STEP + _STEP, self.smallest)
+
+    def fits(self, contexts: Sequence[Shape]) -> bool:
+        """Beside long ones, there must be room for a short one."""
+        if all(size > SHORT for size, _ in contexts):
+            contexts = [*contexts, self._short]
+        fit = self._ram_for(contexts) <= self._room and self._vram_for(contexts, self.n_gpu_layers) <= self._vram
+        return fit or self._is_least(contexts)
+
+    def way_out(self, n_tokens: int) -> str:
+        """What to do about a prompt that is too long."""
+        wanted = n_tokens + REPLY_ROOM - (n_tokens + REPLY_ROOM) % -_STEP
+        if n_tokens >= self.trained:
+            return f"the model was trained on {self.trained:,}, so shorten it, or use YaRN (--rope-scaling) and -c"
+        wanted = min(wanted, self.trained)
+        if self._requested.n_ctx:
+            return f"shorten it, or raise the limit with -c {wanted} (n_ctx)"
+        return f"{self._bound()} limits it, so shorten it, close other programs, or try -c {wanted} (n_ctx)"
+
+    def _choose_limits(self, room_if_named: int) -> dict[KvTypes, int]:
+        limits = {self.preferred: self._limit(self.preferred)}
+        if limits[self.preferred] < self._longest and self._can_fall_back(self.n_gpu_layers):
+            limits[_FALLBACK] = self._limit(_FALLBACK)
+        if not (named := self._requested.n_ctx):
+            return limits
+        types = list(limits)[-1]  # settle on one now, since a change reads the conversation again
+        self._short = Shape(SHORT, types)
+        if limits[types] < named:
+            self._room = room_if_named  # whoever names a length may have the spare eighth too
+            self._check_fits(Shape(named, types))
+        return {types: named}
+
+    def _measure_or_f16(self, types: KvTypes, n_gpu_layers: int) -> Footprint:
+        """Types that the model cannot have count as f16. If they were asked for, the first reply names the fault."""
+        try:
+            return self._measure(types, n_gpu_layers)
+        except ModelError:
+            if types == KvTypes():
+                raise
+            self._impossible.add(types)
+            return self._footprint(KvTypes(), n_gpu_layers)
+
+    def _can_fall_back(self, n_gpu_layers: int) -> bool:
+        if self._requested.type_k or self._requested.type_v:
+            return False
+        self._footprint(_FALLBACK, n_gpu_layers)
+        return _FALLBACK not in self._impossible
+
+    def _choose_layers(self, every: int) -> int:
+        asked = self._requested.n_gpu_layers
+        if not self._vram:
+            return 0
+        if asked is not None:
+            return every if asked < 0 else min(asked, every)
+        planned = self._requested.n_ctx or min(self._longest, _PLANNED)
+
+        def too_many(n: int, types: KvTypes = self.preferred) -> bool:
+            return self._vram_for([Shape(planned, types), Shape(SHORT, types)], n) > self._vram
+
+        if not too_many(every) or (self._can_fall_back(every) and not too_many(every, _FALLBACK)):
+            return every
+        return bisect.bisect_left(range(1, every), True, key=too_many)
+
+    def _is_least(self, contexts: Sequence[Shape]) -> bool:
+        """Allowed whatever the memory. Checkpoints may outweigh a short cache, so then there are two at most."""
+        samples = self._footprint(self.preferred, self.n_gpu_layers).samples.values()
+        is_few = len(contexts) <= 2 or not any(sample.checkpoint for sample in samples)
+        return is_few and sum(size for size, _ in contexts) <= _FLOOR + SHORT
+
+    def _in_ram(self, n_bytes: Bytes) -> int:
+        return n_bytes.host + n_bytes.gpu * self._shares_ram
+
+    def _ram_for(self, contexts: Sequence[Shape]) -> int:
+        return sum(self._in_ram(self._footprint(types, self.n_gpu_layers).of_context(n)) for n, types in contexts)
+
+    def _vram_for(self, contexts: Sequence[Shape], n_gpu_layers: int) -> int:
+        """With the weights."""
+        if not n_gpu_layers:
+            return 0
+        caches = sum(self._footprint(types, n_gpu_layers).of_context(size).gpu for size, types in contexts)
+        return _GPU_OVERHEAD + self._footprint(self.preferred, n_gpu_layers).weights.gpu + caches
+
+    def _bound(self) -> str:
+        if self._requested.n_ctx:
+            return "-c (n_ctx)"
+        if self.n_ctx == self.trained:
+            return "the model's training"
+        return self._lacking(Shape(self.n_ctx + _STEP, max(self.limits, key=self.limits.__getitem__)))
+
+    def _free_ram(self) -> str:
+        return f"the free RAM ({self._available / 1e9:,.1f} GB)"
+
+    def _lacking(self, shape: Shape) -> str:
+        """The memory that a context of this shape runs out of."""
+        if self._vram_for([shape, self._short], self.n_gpu_layers) > self._gpu_free:
+            return f"the GPU's free memory ({self._gpu_free / 1e9:,.1f} GB)"
+        return self._free_ram()
+
+    def _limit(self, types: KvTypes) -> int:
+        def too_long(n_steps: int) -> bool:
+            return not self.fits([Shape(n_steps * _STEP, types), self._short])
+
+        n_steps = bisect.bisect_left(range(1, self._longest // _STEP + 2), True, key=too_long)
+        return min(n_steps * _STEP, self._longest)
+
+    def _check_fits(self, shape: Shape) -> None:
+        if (limit := self._limit(shape.types)) < shape.size:
+            n_bytes = sum(self._footprint(shape.types, self.n_gpu_layers).of_context(shape.size))
+            raise InputError(
+                f"a context of {shape.size:,} tokens needs {n_bytes / 1e9:,.1f} GB beside the model with "
+                f"{shape.types.k} KV, and {self._lacking(shape)} has room for {limit:,} tokens; "
+                f"use -c {limit} (n_ctx) or less"
+            )
+
+
+def smallest_size(header: Header, n_ctx: int) -> int:
+    """LongRoPE rotates keys by the size of the cache, so all caches must be on one side of its threshold."""
+    long = header.metadata["general.architecture"] in _LONG_ROPE or header.key("rope.scaling.type") == "longrope"
+    threshold = header.key("rope.scaling.original_context_length") or 0
+    return threshold + _STEP if long and 0 < threshold < n_ctx else 0
+
+
+def _scaled_length(header: Header, rope: Rope) -> int:
+    trained = header.trained_length
+    if not rope.scale or rope.scaling == "none":
+        return trained
+    original = rope.yarn_orig_ctx or header.key("rope.scaling.original_context_length") or trained
+    return max(trained, int(original * rope.scale))

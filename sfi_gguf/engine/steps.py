@@ -1,0 +1,126 @@
+"""Plans a context's steps, and counts them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sfi_gguf.engine.stats import SfiStats
+from sfi_gguf.policy import Kind, Schedule, SfiConfig, Vocabulary, reading
+from sfi_gguf.runtime import native
+
+_SCATTERED = "the KV cache was shifted or has gaps; reset the model to use SFI again"
+
+
+class Steps:
+    """The Python side of one context that SFI accepted. After each decode, call `record` or `restart`."""
+
+    def __init__(self, ctx: int, config: SfiConfig, vocabulary: Vocabulary, *, is_hybrid: bool) -> None:
+        self.config = config
+        self.status = native.Status()
+        self._ctx = ctx
+        self._vocabulary = vocabulary
+        self._kernel: str = native.get_kernel(ctx).decode()
+        self._is_cpu_op = self._kernel == native.kernel_name().decode()  # in every layer
+        self._is_hybrid = is_hybrid
+        self._planned: list[Kind] = []
+        self._n_guessed = 0  # of the planned steps
+        self._drafted = self._accepted = self._checks = 0
+        self._found = 0.0
+        self._schedule: Schedule | None = None
+        self.restart()
+
+    @property
+    def draft_reason(self) -> str | None:
+        """Why there are no drafts."""
+        if not self.config.draft:
+            return "the configuration asks for none"
+        if self._is_hybrid:
+            return "a recurrent state cannot be taken back without evaluating the accepted tokens again"
+        if not self._is_cpu_op:
+            return "only the CPU op takes several tokens at a time"
+        return _SCATTERED if self.status.scattered else None
+
+    def restart(self) -> None:
+        """The history or the configuration changed other than by a step."""
+        self._schedule = None
+        self.n_pending = 0  # drafted tokens at the end of the cache, which have not been sampled
+        native.set_plans(self._ctx, None, 0)  # a decode may have failed before it took them
+        native.get_status(self._ctx, self.status)
+
+    def sparse_positions(self, start: int, end: int) -> range:
+        return reading.sparse_positions(self.config, start, end) if self._is_cpu_op else range(0)
+
+    def plan(self, history: list[int], tokens: Sequence[int], draft: Sequence[int] = ()) -> int:
+        """Plans a step for the first of `tokens` and then of `draft`, and returns for how many.
+
+        A slow step is the last, since the plans after it depend on the selection that it makes. A drafted token never
+        takes one, since that could not be taken back.
+        """
+        config, quickest = self.config, Kind(native.get_quickest_kind(self._ctx, len(history)))
+        if not self._is_cpu_op or quickest == Kind.DENSE:
+            tokens, draft = tokens[:1], ()
+        if self._schedule is None or len(self._schedule) != len(history):
+            self._schedule = Schedule(config, self._vocabulary, list(history))
+        self._schedule.limit(quickest)
+        schedule, plans, self._planned = self._schedule, (native.Plan * (len(tokens) + len(draft)))(), []
+        for plan, token in zip(plans, [*tokens, *draft], strict=True):
+            if len(self._planned) >= len(tokens) and schedule.kind_of(token) == Kind.SLOW:
+                break
+            kind, echo = schedule.plan(token)
+            plan.kind, plan.selector, plan.n_echo = kind, native.selector(config, len(schedule)), len(echo)
+            plan.echo[: len(echo)] = echo
+            self._planned.append(kind)
+            if kind == Kind.SLOW:
+                break
+            schedule.record(kind, self.status.recent_start)
+        self._n_guessed = max(len(self._planned) - len(tokens), 0)
+        native.set_plans(self._ctx, plans, len(self._planned))
+        return len(self._planned)
+
+    def record(self) -> list[Kind]:
+        """The planned steps have run."""
+        assert self._schedule is not None
+        native.get_status(self._ctx, self.status)
+        self._drafted += self._n_guessed
+        self.n_pending = self._n_guessed
+        if self._planned[-1] == Kind.SLOW:
+            self._schedule.record(Kind.SLOW, self.status.recent_start)
+            if self.status.found_share >= 0:
+                self._checks, self._found = self._checks + 1, self._found + self.status.found_share
+        return self._planned
+
+    def accept(self) -> None:
+        self.n_pending -= 1
+        self._accepted += 1
+
+    def take_back(self) -> None:
+        assert self._schedule is not None
+        n, self.n_pending = self.n_pending, 0
+        self._schedule.take_back(n)
+        native.take_back(self._ctx, len(self._schedule))
+        native.get_status(self._ctx, self.status)
+
+    def stats(self) -> SfiStats:
+        """As of the last decode, so that it can be read from any thread, and after the context is closed."""
+        status = self.status
+        reason = None
+        if not self.config.sparse:
+            reason = "the configuration asks for dense attention"
+        elif status.scattered:
+            reason = _SCATTERED
+        steps = list(status.steps)
+        steps[status.last_kind] -= self.n_pending
+        return SfiStats(
+            fast_steps=steps[Kind.FAST],
+            slow_steps=steps[Kind.SLOW],
+            dense_steps=steps[Kind.DENSE],
+            rows_read=status.rows_read,
+            rows_total=status.rows_total,
+            drafted=self._drafted,
+            accepted=self._accepted,
+            checks=self._checks,
+            found=self._found,
+            kernel=self._kernel,
+            reason=reason,
+            draft_reason=self.draft_reason,
+        )

@@ -1,1 +1,0 @@
-"""Which context serves a prompt, how large it may grow, and its KV on disk."""

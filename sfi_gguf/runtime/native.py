@@ -1,0 +1,146 @@
+"""ctypes bindings of native/include/sfi.h."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from sfi_gguf._llama_cpp import llama_cpp
+from sfi_gguf.errors import InputError
+from sfi_gguf.policy import SfiConfig
+
+MAX_ECHO = 512
+OP_VARIABLE = "SFI_GGUF_OP"
+_STOCK = "sfi=None asks for upstream's attention"
+PEAK = np.dtype([("row", np.int32), ("share", np.float32)])
+
+
+class Selector(ctypes.Structure):
+    _fields_ = (
+        ("n_sink", c_int32),
+        ("n_recent", c_int32),
+        ("n_selected", c_int32),
+        ("n_pool", c_int32),
+        ("n_queries", c_int32),
+        ("look_ahead", c_int32),
+        ("refine", c_int32),
+        ("n_scout", c_int32),
+    )
+
+
+class Options(ctypes.Structure):
+    _fields_ = (("largest", Selector), ("portable", c_int32), ("stock", c_int32), ("reserves", c_int32))
+
+
+class Plan(ctypes.Structure):
+    _fields_ = (("kind", c_int32), ("selector", Selector), ("n_echo", c_int32), ("echo", c_int32 * MAX_ECHO))
+
+
+class Status(ctypes.Structure):
+    _fields_ = (
+        ("steps", c_int64 * 3),
+        ("rows_read", c_int64),
+        ("rows_total", c_int64),
+        ("state_bytes", c_int64),
+        ("row_bytes", c_int64),
+        ("code_bytes", c_int64),
+        ("last_kind", c_int32),
+        ("recent_start", c_int32),
+        ("scattered", c_int32),
+        ("inexact_drafts", c_int32),
+        ("found_share", c_float),
+    )
+
+
+class Footprint(ctypes.Structure):
+    _fields_ = (("weights", c_int64 * 2), ("context", c_int64 * 2), ("checkpoint", c_int64))
+
+
+class Work(ctypes.Structure):
+    _fields_ = (("weight_bytes", c_int64), ("operations", c_int64))
+
+
+class Gpu(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("backend", c_char_p),
+        ("problem", c_char_p),
+        ("free_bytes", c_int64),
+        ("integrated", c_int32),
+    )
+
+
+def _bind(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp._lib))
+
+
+init_from_model = _bind(
+    "sfi_init_from_model",
+    c_void_p,
+    c_void_p,
+    POINTER(llama_cpp.llama_context_params),
+    POINTER(Options),
+    POINTER(c_char_p),
+)
+kernel_name = _bind("sfi_kernel_name", c_char_p)
+get_gpu = _bind("sfi_get_gpu", c_int32, c_int32, POINTER(Gpu))
+measure_gpu_bandwidth = _bind("sfi_measure_gpu_bandwidth", c_double)
+stream = _bind("sfi_stream", None, c_void_p, c_int64)
+multiply = _bind("sfi_multiply", c_int64, c_int32)
+get_work = _bind("sfi_get_work", None, c_void_p, POINTER(Work))
+commit = _bind("sfi_commit", c_int32, c_void_p, c_int32)
+decode = _bind(
+    "sfi_decode", None, POINTER(c_void_p), POINTER(llama_cpp.llama_batch), c_int32, POINTER(c_int32), POINTER(c_int32)
+)
+get_footprint = _bind("sfi_get_footprint", None, c_void_p, POINTER(Footprint))
+save_cache = _bind("sfi_save_cache", c_int64, c_void_p, c_char_p, POINTER(c_int32))
+load_cache = _bind("sfi_load_cache", c_int64, c_void_p, c_char_p, POINTER(c_int32))
+copy_cache = _bind("sfi_copy_cache", c_int32, c_void_p, c_void_p, c_int32, POINTER(c_int32))
+catch_aborts = _bind("sfi_catch_aborts", None, c_int32)
+get_kernel = _bind("sfi_get_kernel", c_char_p, c_void_p)
+get_quickest_kind = _bind("sfi_get_quickest_kind", c_int32, c_void_p, c_int32)
+set_plans = _bind("sfi_set_plans", None, c_void_p, POINTER(Plan), c_int32)
+take_back = _bind("sfi_take_back", None, c_void_p, c_int32)
+set_sparse_reading = _bind("sfi_set_sparse_reading", None, c_void_p, c_int32, c_int32)
+watch = _bind("sfi_watch", None, c_void_p, c_int32, c_int32)
+get_peaks = _bind("sfi_get_peaks", c_int32, c_void_p, c_int32, c_void_p)
+get_status = _bind("sfi_get_status", None, c_void_p, POINTER(Status))
+get_step = _bind("sfi_get_step", None, c_void_p, c_void_p)
+get_selected = _bind("sfi_get_selected", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
+get_scouted = _bind("sfi_get_scouted", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32), POINTER(c_float))
+fill_cache = _bind("sfi_fill_cache", c_int32, c_void_p, c_int32)
+
+
+def selector(config: SfiConfig, n_rows: int) -> Selector:
+    return Selector(
+        n_sink=config.sink,
+        n_recent=config.recent,
+        n_selected=config.selected(n_rows),
+        n_pool=config.pool,
+        n_queries=config.queries,
+        look_ahead=config.look_ahead,
+        refine=config.refine,
+        n_scout=config.scout,
+    )
+
+
+def forces_portable() -> bool:
+    op = os.environ.get(OP_VARIABLE) or "auto"
+    if op not in ("auto", "portable"):
+        raise InputError(f"{OP_VARIABLE} must be auto or portable, not {op!r:.60}")
+    return op == "portable"
+
+
+def make_context(model: int, params: Any, config: SfiConfig | None, reserves: bool = False) -> tuple[int, str | None]:
+    """A context, and the reason if it is a stock one. If it `reserves`, its rows are usable after `commit`."""
+    if config is None and not reserves:
+        return llama_cpp.llama_init_from_model(model, params), _STOCK
+    reason = c_char_p()
+    # llama.cpp rounds the context up to a multiple of 256.
+    largest = selector(config, params.n_ctx + 255) if config and config.sparse else Selector()
+    ctx = init_from_model(model, params, Options(largest, forces_portable(), config is None, reserves), reason)
+    return ctx, _STOCK if config is None else reason.value.decode() if reason.value else None
