@@ -17,8 +17,8 @@ namespace sfi {
 
 namespace {
 
-constexpr int64_t kPadding = 256;      // rows; llama.cpp's views of a cache end at a multiple of this
-constexpr size_t  kAlign   = 64 << 10; // no system's pages are larger, so no two tensors share one
+constexpr int64_t kPadding = 256;  // rows; llama.cpp's views of a cache end at a multiple of this
+constexpr size_t  kAlign   = 4096; // of each tensor
 
 class Reservation {
   public:

@@ -61,11 +61,12 @@ class Sequence:
         """One batch of the prompt."""
         while self._reading:
             began = time.perf_counter()
-            if (n_read := next(self._reading, None)) is None:
+            n_read = next(self._reading, None)
+            if n_read and not self._n_written:
+                self.request.on_read(n_read, time.perf_counter() - began)
+            if self.request.cancelled.value:
                 self.reason = "cancelled"
                 return
-            if not self._n_written:
-                self.request.on_read(n_read, time.perf_counter() - began)
             if n_read == len(self.tokens):
                 self._reading = None
             elif self.n_unread > _TAIL:
@@ -85,9 +86,7 @@ class Sequence:
     def write(self) -> None:
         """Once the logits are there: the next token, and more for as long as the draft was right."""
         while not (self.reason or self._reading):
-            if self.request.cancelled.value:
-                self.reason = "cancelled"
-            elif self.job.max_tokens == 0:
+            if self.job.max_tokens == 0:
                 self.reason = "length"
             elif (token := self.request.write(self.slot.context, len(self.tokens))) is None:
                 self.reason = "stop"
@@ -96,5 +95,7 @@ class Sequence:
                 self._n_written += 1
                 if self._n_written == self.job.max_tokens:
                     self.reason = "length"
+                elif self.request.cancelled.value:
+                    self.reason = "cancelled"
                 elif not self._drafting.accept(token):
                     return

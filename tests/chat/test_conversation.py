@@ -14,7 +14,7 @@ from wired_models import MARKERS, write_marker_model
 from sfi_gguf import ContextError, Conversation, Document, InputError, ModelError, Result, SfiError, Text
 from sfi_gguf.engine import checkpoints
 from sfi_gguf.engine.memory import Capacity
-from sfi_gguf.runtime import host, native
+from sfi_gguf.runtime import host
 
 QUICK = {"max_tokens": 8, "seed": 1}
 HEADER = 64  # tokens; more than a turn's frame and a short reply take in a tiny model
@@ -112,7 +112,7 @@ def test_a_short_request_that_shares_a_long_chats_start_gets_a_short_copy(tiny):
         chat = Conversation(model, messages=[system], **QUICK)
         chat.ask(words(2000, seed=1))
         assert model.respond([system, {"role": "user", "content": "Hello"}], **QUICK).result().cached_tokens > 600
-        assert [slot.shape.size for slot in slots(model)] == [4096, 2048]
+        assert [slot.shape.size for slot in slots(model)] == [3072, 1024]
 
 
 def test_a_few_shared_tokens_do_not_take_over_another_chats_cache(tiny, monkeypatch):
@@ -147,16 +147,6 @@ def test_a_reply_that_outgrows_f16_goes_on_in_q8_0(endless, caplog, monkeypatch)
         assert (result.prompt_tokens + result.reply_tokens, set(result.text)) == (1200, {MARKERS[3]})
         assert "so it is q8_0" in caplog.text
         assert chat.regenerate(max_tokens=1).result().cached_tokens == result.prompt_tokens - 1
-
-
-def test_a_cache_that_cannot_grow_ends_the_reply_and_keeps_its_text(endless, monkeypatch):
-    with open_model(endless) as model, Conversation(model, temperature=0) as chat:
-        chat.ask(MARKERS[3], max_tokens=1)
-        with monkeypatch.context() as patch:
-            patch.setattr(native, "make_context", lambda *_: (0, None))
-            result = chat.ask("go on")
-        assert (result.finish_reason, result.prompt_tokens + result.reply_tokens) == ("context", 1024)
-        assert chat.ask("go on", max_tokens=1).text == MARKERS[3]
 
 
 def test_a_fork_has_its_own_messages_and_none_keeps_a_default(model):

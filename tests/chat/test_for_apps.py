@@ -120,8 +120,8 @@ def caller(model, monkeypatch):
     chat = Conversation(model, **GREEDY)
     chat.calls, outcome, make_task = [], Turn._outcome, chat._responder.chat_task
 
-    def plain(messages, options, *rest):
-        task = make_task(messages, options, *rest)
+    def plain(messages, options, *rest, **named):
+        task = make_task(messages, options, *rest, **named)
         return replace(task, options={**GREEDY, "tool_choice": options.get("tool_choice")})
 
     def scripted(turn, *ending):

@@ -178,7 +178,7 @@ def test_a_cache_saves_reading_a_prompt_again(llm, tmp_path, kind):
     llm(PROMPT[::-1], max_tokens=5)
     sizes = []
     decode = llm._context.decode
-    llm._context.decode = lambda batch, **options: sizes.append(len(batch)) or decode(batch, **options)
+    llm._context.decode = lambda batch, *_, **options: sizes.append(len(batch)) or decode(batch, **options)
     llm([*PROMPT, 300, 301], max_tokens=1)
     assert sizes == [1, 1]
 

@@ -28,7 +28,7 @@ def stand_in(path, score):
 
 
 def run(code, *arguments, cwd=None, **variables):
-    imports = "import sys, sfi_gguf; from sfi_gguf import Llama, llama_cpp; from sfi_gguf.engine import backend"
+    imports = "import sys, sfi_gguf; from sfi_gguf import Llama, llama_cpp; from sfi_gguf.runtime import backend"
     env = {**os.environ, "SFI_GGUF_CPU_VARIANT": "", **{name: str(value) for name, value in variables.items()}}
     # Copies of a release wheel's libraries still need those that auditwheel put beside the package.
     if (bundled := libggml_base_path.parents[2] / "sfi_gguf.libs").is_dir():

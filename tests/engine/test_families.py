@@ -11,6 +11,7 @@ from sfi_gguf.llama_speculative import LlamaPromptLookupDecoding
 
 import sfi_gguf
 from sfi_gguf import SfiConfig
+from sfi_gguf.policy import Kind
 
 Q8_0, Q4_0, Q5_0 = sfi_gguf.GGML_TYPE_Q8_0, sfi_gguf.GGML_TYPE_Q4_0, sfi_gguf.GGML_TYPE_Q5_0
 VARIANTS = [
@@ -76,8 +77,9 @@ def test_a_batch_that_cannot_take_its_steps_is_not_passed_off_as_sparse(tiny):
     probe.begin(random_tokens(200), SMALL)
     probe.context.step([300])
     sfi_gguf.llama_memory_seq_rm(sfi_gguf.llama_get_memory(probe.context.ctx), 0, 10, 20)
-    with pytest.raises(RuntimeError, match="steps that were planned"):
-        probe.context.step(random_tokens(3))
+    before = probe.context.stats
+    assert probe.context.step(random_tokens(3)) == [Kind.DENSE]
+    assert (probe.context.stats - before).dense_steps == 1
 
 
 def test_a_batch_of_steps_that_wants_only_its_last_logits_is_dense(tiny):

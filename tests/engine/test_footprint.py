@@ -54,7 +54,7 @@ def test_checkpoints_too_large_for_their_cap_are_counted_as_they_are_kept(tiny, 
     with backend.logged(), closing(Weights(path)) as weights, closing(Context.open(weights, CONFIG, 1024, F16)) as real:
         list(real.read([300] * 900))
         kept = sum(map(len, real.checkpoints.states.values()))
-    assert footprint.of_context(1024).host - footprint.of_state(1024) == pytest.approx(kept, 0.05)
+    assert footprint.of_context(1024).host - footprint.samples[1024].host == pytest.approx(kept, 0.05)
 
 
 def test_q8_0_takes_less_where_the_model_can_have_it(tiny):

@@ -131,7 +131,7 @@ def test_an_integrated_gpu_counts_and_its_memory_is_the_hosts():
 )
 def test_the_gpus_that_count_are_those_that_llama_cpp_uses(tiny, monkeypatch, gpus, expected):
     monkeypatch.setattr(backend, "gpus", lambda: [Gpu("a", free, integrated=shared) for free, shared in gpus])
-    monkeypatch.setattr("sfi_gguf.engine.memory.Capacity", lambda *args, integrated: (args[-1], integrated))
+    monkeypatch.setattr("sfi_gguf.engine.memory.Capacity", lambda *args, integrated, **_: (args[-1], integrated))
     config = ContextConfig(sfi=None, n_threads=1)
     assert capacity_for(tiny(), check_model(tiny()), Requested(), config) == expected
     assert capacity_for(tiny(), check_model(tiny()), Requested(n_gpu_layers=0), config) == (0, False)

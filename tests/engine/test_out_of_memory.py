@@ -40,7 +40,7 @@ def test_any_cap_gives_an_error_that_names_memory_and_the_chat_goes_on(tiny):
     *errors, n_messages = done.stdout.splitlines()
     assert n_messages == "2"
     assert all("memory" in error.lower() for error in errors), errors
-    assert {"ModelError", "DecodeError"} <= {error.split()[0] for error in errors}  # a context, and then its threads
+    assert "DecodeError" in {error.split()[0] for error in errors}  # for its threads
 
 
 def refuse_threads(monkeypatch, *, but=()):

@@ -30,8 +30,19 @@ GPT = {"model": "any", "messages": user("Hi"), "tools": [{"type": "function", "f
 class Hesitant(Spy):
     """It waits before each event. The heartbeat's timer is on the same loop and shorter, so it always fires."""
 
-    async def respond(self, messages, **options):
-        async for event in super().respond(messages, **options):
+    def respond(self, messages, **options):
+        return HesitantReply(super().respond(messages, **options))
+
+
+class HesitantReply:
+    def __init__(self, reply):
+        self._reply = reply
+
+    def __getattr__(self, name):
+        return getattr(self._reply, name)
+
+    async def __aiter__(self):
+        async for event in self._reply:
             await asyncio.sleep(0.01)
             yield event
 
