@@ -1,5 +1,5 @@
-# sfi-chat: native/chat over the part of upstream's common/ that templates and sampling need. Upstream's own
-# llama-common target would bring an HTTP client and take several times as long to build.
+# sfi-chat: native/chat over the part of upstream's common/ that templates, sampling and drafts need. Upstream's
+# own llama-common target would bring an HTTP client and take several times as long to build.
 
 set(common ${LLAMA_DIR}/common)
 add_library(sfi-chat SHARED EXCLUDE_FROM_ALL)
@@ -18,6 +18,7 @@ sfi_chat_group(jinja jinja/value.cpp jinja/*.cpp) # value.cpp specializes a temp
 sfi_chat_group(grammar json-schema*.cpp peg-parser.cpp trie.cpp unicode.cpp)
 sfi_chat_group(sampling common.cpp reasoning-budget.cpp sampling.cpp)
 sfi_chat_group(json json.cpp)
+sfi_chat_group(speculative speculative.cpp ngram-*.cpp)
 
 file(GLOB chat_sources CONFIGURE_DEPENDS native/chat/*.cpp)
 sfi_add_sources(sfi-chat ${chat_sources})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,9 @@ from sfi_gguf.errors import ModelError
 
 T = TypeVar("T")
 
+_HEADROOM = 24 << 20  # bytes: a stack, and room to begin
+_NO_THREAD = "there is no memory for another thread, or there are too many; close other programs, or raise the limit"
+
 
 @contextmanager
 def starting() -> Iterator[None]:
@@ -21,9 +25,7 @@ def starting() -> Iterator[None]:
     except RuntimeError as error:
         if str(error) != "can't start new thread":
             raise
-        raise ModelError(
-            "there is no memory for another thread, or there are too many; close other programs, or raise the limit"
-        ) from error
+        raise ModelError(_NO_THREAD) from error
 
 
 def check_process(process: int) -> None:
@@ -34,6 +36,10 @@ def check_process(process: int) -> None:
 
 def start_daemon(target: Callable[[], object], name: str) -> threading.Thread:
     thread = threading.Thread(target=target, name=name, daemon=True)
+    try:  # glibc ends the process if a new thread finds no page for a library's thread-local data
+        mmap.mmap(-1, _HEADROOM).close()
+    except OSError as error:
+        raise ModelError(_NO_THREAD) from error
     with starting():
         thread.start()
     return thread

@@ -3,7 +3,6 @@
 #include "chat-tts-norm.h"
 #include "fit.h"
 #include "log.h"
-#include "speculative.h"
 
 int          llama_build_number() { return 0; }
 const char * llama_commit() { return ""; }
@@ -15,8 +14,6 @@ void common_log_set_timestamps(common_log *, bool) {}
 void common_log_default_callback(ggml_log_level, const char *, void *) {}
 
 void common_memory_breakdown_print(const llama_context *) {}
-
-common_params common_base_params_to_speculative(const common_params & params) { return params; }
 
 common_params_fit_status common_fit_params(const std::vector<std::string> &, llama_model_params *,
                                            llama_context_params *, float *, llama_model_tensor_buft_override *,

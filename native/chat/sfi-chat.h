@@ -1,4 +1,5 @@
-// The C API of libsfi-chat: upstream's chat templates, output parsers and samplers. sfi_gguf/chat/native.py mirrors it.
+// The C API of libsfi-chat: upstream's chat templates, output parsers, samplers and drafters.
+// sfi_gguf/chat/native.py and runtime/speculative.py mirror it.
 //
 // A request is a JSON object, and so is its answer, which is valid until the thread's next call. An answer may hold
 // "warnings", a list of strings. If the call failed it holds "error". Nothing is thrown and nothing is printed.
@@ -43,6 +44,29 @@ SFI_API const char * sfi_writer_parse(struct sfi_writer * writer, const char * r
 SFI_API void sfi_template_free(struct sfi_template * chat);
 SFI_API void sfi_format_free(struct sfi_format * format);
 SFI_API void sfi_writer_free(struct sfi_writer * writer);
+
+// The rest is called for every step, so it takes no JSON. A guesser has a context of its `own`, and `type` is a name of
+// llama.cpp's --spec-type. Its positions are those in its own context. What fails returns 0.
+struct sfi_guesser;
+
+SFI_API int32_t sfi_shares_vocabulary(const struct llama_model * model, const struct llama_model * drafter);
+
+SFI_API struct sfi_guesser * sfi_guesser_open(struct llama_context * target, struct llama_context * own,
+                                              const char * type);
+
+// Puts tokens at `position`, in place of any rows from there on. For a head they are the target's last batch.
+SFI_API int32_t sfi_guesser_follow(struct sfi_guesser * guesser, const int32_t * tokens, int32_t n_tokens,
+                                   int32_t position);
+
+// Of that batch, the first token and so many after it stay.
+SFI_API void sfi_guesser_keep(struct sfi_guesser * guesser, int32_t n_drafted);
+
+// Up to SFI_MAX_STEPS - 1 tokens to follow `token`, which goes at `position`. `goes_on` gets each one's probability.
+SFI_API int32_t sfi_guesser_guess(struct sfi_guesser * guesser, int32_t token, int32_t position,
+                                  int32_t (*goes_on)(float), int32_t * guesses);
+
+// Before both contexts.
+SFI_API void sfi_guesser_free(struct sfi_guesser * guesser);
 
 #ifdef __cplusplus
 }

@@ -43,6 +43,7 @@ struct sfi_options {
     int32_t             portable; // use that form of the op in every layer, even where the back end has one of its own
     int32_t             stock;    // use upstream's attention
     int32_t             reserves; // only reserve a cache in host memory: rows are usable after sfi_commit
+    int32_t             n_draft; // the longest draft; a hybrid model gets snapshots of its state for as many as suit it
 };
 
 // What the wrapper wants of one token's step. Without a plan, a token is read densely.
@@ -152,6 +153,9 @@ SFI_API int32_t sfi_commit(struct llama_context * ctx, int32_t n_rows);
 SFI_API void sfi_decode(struct llama_context * const * contexts, const struct llama_batch * batches, int32_t n,
                         int32_t * cancel, int32_t * statuses);
 
+// Lends a context those threads for `work`, which decodes in it. Returns its result, or 0 if it throws.
+SFI_API int32_t sfi_with_threads(struct llama_context * ctx, int32_t (*work)(void *), void * data);
+
 // What a context takes, or would take if its model was loaded with `no_alloc`.
 SFI_API void sfi_get_footprint(struct llama_context * ctx, struct sfi_footprint * footprint);
 
@@ -172,6 +176,7 @@ SFI_API int32_t sfi_copy_cache(struct llama_context * ctx, struct llama_context 
 SFI_API void sfi_catch_aborts(int32_t on);
 
 // For benchmarks: fill an empty cache with `n_rows` random rows, as if a prompt had been read. False if it cannot.
+// A hybrid's recurrent state stays empty, and begins with the next token.
 SFI_API int32_t sfi_fill_cache(struct llama_context * ctx, int32_t n_rows);
 
 // These take a context that SFI accepted.
@@ -179,6 +184,10 @@ SFI_API int32_t sfi_fill_cache(struct llama_context * ctx, int32_t n_rows);
 // Where the op runs: "cuda", "portable", the CPU's instruction set, or several, as in "cuda+avx2". It lasts as long as
 // the context.
 SFI_API const char * sfi_get_kernel(struct llama_context * ctx);
+
+// After a change to the graph's outputs, such as a head for drafts makes. llama.cpp would size its buffers again in the
+// next decode, and that drops the codes and the stored queries. This does it now, and keeps them. False if it fails.
+SFI_API int32_t sfi_note_new_outputs(struct llama_context * ctx);
 
 // The quickest kind of step that a token at `position` can take: fast while the last slow step still serves, and dense
 // where rows are not at their positions. A plan for a quicker one is not followed.

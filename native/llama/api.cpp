@@ -23,6 +23,23 @@ bool is_on_gpu(const llama_kv_cache & cache) {
     });
 }
 
+// A drafted token can be taken back only with a snapshot of the recurrent state before it, which is 50 MB on a 4B
+// model. llama.cpp makes none for an architecture that cannot have them.
+uint32_t count_snapshots(const llama_model & model, const llama_context_params & params, const sfi_options & options) {
+    constexpr int64_t kMostBytes = 320 << 20, kFewest = 3;
+
+    if (!llama_model_is_hybrid(&model) || !model.devices.empty() || options.portable) {
+        return 0;
+    }
+    int64_t bytes = 1;
+    for (uint32_t il = 0; il < model.hparams.n_layer(); ++il) {
+        bytes += model.hparams.is_recr(il) ? sizeof(float) * (model.hparams.n_embd_r() + model.hparams.n_embd_s()) : 0;
+    }
+    const int64_t n_batch = std::min({params.n_batch, params.n_ubatch, params.n_ctx ? params.n_ctx : UINT32_MAX});
+    return uint32_t(
+        std::clamp<int64_t>(std::min(std::max(kMostBytes / bytes - 1, kFewest), n_batch - 2), 0, options.n_draft));
+}
+
 // Null on success. What only the graph can tell is found here, by building it once.
 const char * attach(llama_context & ctx, const sfi_options & options) {
     llama_kv_cache * cache = sfi::find_caches(ctx.get_memory()).global;
@@ -55,6 +72,7 @@ llama_context * sfi_init_from_model(llama_model * model, const llama_context_par
         // The op reads V row by row, which is flash attention's layout.
         llama_context_params ours = *params;
         ours.flash_attn_type      = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+        ours.n_rs_seq             = std::max(ours.n_rs_seq, count_snapshots(*model, ours, *options));
 
         llama_context * ctx = sfi::new_llama_context(*model, ours, options->reserves != 0);
         *reason             = ctx ? attach(*ctx, *options) : "the model does not run with flash attention's layout";
@@ -71,6 +89,16 @@ int32_t sfi_commit(llama_context * ctx, int32_t n_rows) { return sfi::commit_row
 const char * sfi_kernel_name() { return sfi::cpu_kernel_name(); }
 
 const char * sfi_get_kernel(llama_context * ctx) { return context_of(ctx).layers().kernel().c_str(); }
+
+int32_t sfi_note_new_outputs(llama_context * ctx) {
+    try {
+        context_of(ctx).keeping_state([&] { ctx->sched_reserve(); });
+        return true;
+    } catch (const std::exception & error) {
+        LLAMA_LOG_ERROR("%s\n", error.what());
+        return false;
+    }
+}
 
 int32_t sfi_get_quickest_kind(llama_context * ctx, int32_t position) {
     if (ctx->needs_reserve()) { // that drops the selection, and the next decode will do it

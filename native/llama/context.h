@@ -46,6 +46,12 @@ class Context {
 
     void invalidate() { planner_.invalidate(); }
 
+    template <class F> void keeping_state(F work) {
+        const Planner planner = planner_;
+        work();
+        planner_ = planner;
+    }
+
     void forgo_pooling() { planner_.forgo_pooling(); }
 
     void note_inexact_drafts() { status_.inexact_drafts = true; }

@@ -195,3 +195,14 @@ void sfi_decode(llama_context * const * contexts, const llama_batch * batches, i
         std::fill_n(statuses, n, status_of(error));
     }
 }
+
+int32_t sfi_with_threads(llama_context * ctx, int32_t (*work)(void *), void * data) {
+    try {
+        const Contexts one{ctx};
+        const Loan     loan(one);
+        return work(data);
+    } catch (const std::exception & error) {
+        status_of(error);
+        return 0;
+    }
+}

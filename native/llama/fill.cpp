@@ -63,8 +63,8 @@ int32_t sfi_fill_cache(llama_context * ctx, int32_t n_rows) {
     const llama_model & model  = ctx->get_model();
     const sfi::Caches   caches = sfi::find_caches(ctx->get_memory());
 
-    if (n_rows <= 0 || !caches.global || llama_model_is_hybrid(&model) || model.hparams.is_mla() ||
-        caches.global->get_cells(0).get_used() > 0 || uint32_t(n_rows) > caches.global->get_size()) {
+    if (n_rows <= 0 || !caches.global || model.hparams.is_mla() || caches.global->get_cells(0).get_used() > 0 ||
+        uint32_t(n_rows) > caches.global->get_size()) {
         return false;
     }
     for (llama_kv_cache * cache : {caches.global, caches.windowed}) {

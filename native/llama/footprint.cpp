@@ -39,8 +39,10 @@ void sfi_get_footprint(llama_context * ctx, sfi_footprint * footprint) {
     const llama_model & model = ctx->get_model();
     if (llama_model_is_recurrent(&model) || llama_model_is_hybrid(&model) || llama_model_n_swa(&model) > 0) {
         const llama_memory_i * memory = ctx->get_memory();
-        const llama_kv_cache * global = sfi::find_caches(ctx->get_memory()).global;
-        footprint->checkpoint =
-            (memory ? total(memory->memory_breakdown()) : 0) - (global ? total(global->memory_breakdown()) : 0);
+        const sfi::Caches      caches = sfi::find_caches(ctx->get_memory());
+
+        const auto    bytes = [](const llama_memory_i * part) { return part ? total(part->memory_breakdown()) : 0; };
+        const int64_t recurrent = bytes(memory) - bytes(caches.global) - bytes(caches.windowed);
+        footprint->checkpoint   = bytes(caches.windowed) + recurrent / (1 + llama_n_rs_seq(ctx)); // without snapshots
     }
 }

@@ -21,6 +21,7 @@ from sfi_gguf.chat.prompt.template import Template
 from sfi_gguf.chat.reply import OnProgress, Reply
 from sfi_gguf.chat.responder import Responder
 from sfi_gguf.engine.config import KV_TYPES, ContextConfig, Rope
+from sfi_gguf.engine.draft_model import DraftFile, DraftModel
 from sfi_gguf.engine.kv_file import fingerprint
 from sfi_gguf.engine.kv_store import KvStore
 from sfi_gguf.engine.memory import Requested, capacity_for
@@ -31,7 +32,7 @@ from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.errors import InputError
 from sfi_gguf.models import check_model, resolve
 from sfi_gguf.models.advice import advice_for
-from sfi_gguf.models.locate import presets_of
+from sfi_gguf.models.locate import fetch, presets_of
 from sfi_gguf.models.presets import Presets
 from sfi_gguf.policy import SfiConfig
 from sfi_gguf.runtime import backend, host
@@ -57,6 +58,8 @@ class Model:
         n_gpu_layers: By default, as many as fit. A negative number is all.
         type_k, type_v: "f16", "q8_0" or "q4_0". By default f16, or q8_0 where only that fits.
         sfi: The settings, or None for upstream's attention.
+        draft_model: A smaller model with the same vocabulary, or an EAGLE-3 head, that guesses the next tokens. It is
+            named as `name` is. By default the model's own head guesses, if its file has one. Replies stay the same.
         rope_scaling, rope_scale, yarn_orig_ctx: As llama.cpp's flags of these names.
         chat_template: Jinja source to use in place of the model's own.
         cache_dir: A folder in which to keep the KV of long prompts, up to `cache_bytes`. With 0 it is only read.
@@ -79,6 +82,7 @@ class Model:
         type_k: str | None = None,
         type_v: str | None = None,
         sfi: SfiConfig | None = _DEFAULT,
+        draft_model: str | os.PathLike[str] | None = None,
         rope_scaling: str | None = None,
         rope_scale: float | None = None,
         yarn_orig_ctx: int | None = None,
@@ -99,7 +103,13 @@ class Model:
         self.name = str(self.path) if os.path.exists(os.path.expanduser(name)) else os.fspath(name)  # noqa: PTH110, PTH111
         config, header = ContextConfig(sfi=sfi, n_threads=n_threads, rope=rope), check_model(self.path)
         presets = replace(_usable(presets_of(name)), advice=advice_for(header))
-        capacity = capacity_for(self.path, header, requested, config)
+        given = None if draft_model is None else fetch(draft_model, on_download).absolute()
+        drafts = DraftFile.of(self.path, header, given)
+        drafts = drafts if sfi and sfi.draft else None
+        capacity = capacity_for(self.path, header, requested, config, drafts.count_bytes(parallel) if drafts else 0)
+        drafts = None if capacity.n_gpu_layers else drafts
+        if given and not drafts:
+            _log.warning("the draft model is not used: drafts need our attention, on the CPU, and a draft above 0")
         self.parallel = parallel
         self.n_ctx: int = capacity.n_ctx
         self.n_gpu_layers: int = capacity.n_gpu_layers
@@ -114,12 +124,16 @@ class Model:
             cache.tidy()
         store = KvStore(self.name, weights_hash, capacity.smallest, rope, cache)
         with ExitStack() as undo, backend.logged():
-            weights = Weights(self.path, n_gpu_layers=self.n_gpu_layers, paged=capacity.paged)
+            own_head = drafts is not None and given is None
+            weights = Weights(self.path, n_gpu_layers=self.n_gpu_layers, paged=capacity.paged, draft_head=own_head)
             undo.callback(weights.close)
+            guesses = DraftModel(drafts, weights, config, self.path.name) if drafts else None
+            if guesses:
+                undo.callback(guesses.close)
             template = Template(weights, chat_template)
             undo.callback(template.close)
             slots = Slots(weights, replace(config, on_gpu=self.n_gpu_layers > 0), capacity)
-            self._responder = Responder(weights, template, Pool(slots, store, capacity), presets, parallel)
+            self._responder = Responder(weights, template, Pool(slots, store, capacity), presets, parallel, guesses)
             undo.pop_all()
         self._scheduler = self._responder.scheduler
         weakref.finalize(self, self._scheduler.close)  # also at exit, while its thread can still run

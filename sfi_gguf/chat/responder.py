@@ -16,6 +16,7 @@ from sfi_gguf.chat.prompt.template import Prompt, Template
 from sfi_gguf.chat.reply import Channel
 from sfi_gguf.chat.task import ConversationState, Task
 from sfi_gguf.chat.turn import Turn
+from sfi_gguf.engine.draft_model import DraftModel
 from sfi_gguf.engine.pool import Pool
 from sfi_gguf.engine.prefix import match
 from sfi_gguf.engine.scheduler import Scheduler
@@ -30,12 +31,21 @@ _SAMPLE = 1 << 18  # characters of a file that are tokenized to tell its size
 class Responder:
     """Owns what it is given, until `scheduler` is closed. But for `submit`, its methods are for that one's thread."""
 
-    def __init__(self, weights: Weights, template: Template, pool: Pool, presets: Presets, parallel: int) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        template: Template,
+        pool: Pool,
+        presets: Presets,
+        parallel: int,
+        draft_model: DraftModel | None,
+    ) -> None:
         self.pool = pool
         self.presets = presets
         self.weights = weights
         self.template = template
-        self.scheduler = Scheduler(pool, parallel, self._close)
+        self.draft_model = draft_model
+        self.scheduler = Scheduler(pool, parallel, draft_model, self._close)
 
     def submit(
         self,
@@ -98,6 +108,8 @@ class Responder:
         return bool(slot.context.tokens)
 
     def _close(self) -> None:
+        if self.draft_model:
+            self.draft_model.close()
         self.template.close()
         self.weights.close()
 

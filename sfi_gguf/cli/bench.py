@@ -10,7 +10,7 @@ from sfi_gguf.cli import options
 from sfi_gguf.cli.terminal import printable, progress_bar
 from sfi_gguf.errors import InputError
 
-SHAPES = ("qwen3-0.6b", "qwen3-4b", "llama-8b")
+SHAPES = ("qwen3-0.6b", "qwen3-4b", "llama-8b", "qwen3.5-4b", "gemma3-4b", "granite-3b-a800m")
 TASKS = ("quote", "edit", "json", "summary", "story")
 
 

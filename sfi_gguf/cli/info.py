@@ -59,11 +59,14 @@ def _about(name: str) -> tuple[Path, int, list[tuple[str, str]]]:
     on_gpu = min(max(model.n_gpu_layers - 1, 0), n_layers)  # llama.cpp counts the output layer
     applies = f"applies, with the {status.kernel} kernel, beyond {SfiConfig().budget(0):,} tokens"
     fitting = "all fit now" if model.n_ctx >= trained else f"now {responder_of(model).pool.capacity.summary}"
+    no_drafts = status.reason or status.draft_reason
+    guesser = "its own head" if header.has_draft_head else "a draft model, if you give one with -md"
     facts = [
         ("model", str(model.path)),
         ("weights", f"{size(header.n_bytes)}, {header.metadata['general.architecture']}, {n_layers} layers"),
         ("device", f"GPU, for {on_gpu} of {n_layers} layers" if model.n_gpu_layers else "CPU"),
         ("SFI", f"does not apply: {status.reason}" if status.reason else applies),
+        ("drafts", f"none: {no_drafts}" if no_drafts else f"copied from the context, and guessed by {guesser}"),
         ("context", f"trained on {trained:,} tokens; {fitting}"),
     ]
     return model.path, trained, facts

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,7 +49,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--attention", choices=("sfi", "fast", "dense", "stock"), default="sfi",
         help="fast is quicker than sfi and less exact; dense is exact; stock is llama.cpp's")  # fmt: skip
     add("--draft", "--draft-max", "--draft-n", type=options.int_between(0, 2**31 - 1), default=MAX_DRAFT, metavar="N",
-        help=f"tokens to guess from the context, at most; 0 is off (default and limit: {MAX_DRAFT})")  # fmt: skip
+        help=f"tokens to guess at most; 0 is off (default and limit: {MAX_DRAFT})")  # fmt: skip
+    add_draft_model(add)
     add("--rope-scaling", choices=("none", "linear", "yarn"), help="default: the model's")
     add("--rope-scale", type=options.float_between(0.01, 1024), metavar="X", help="stretch the context X times")
     add("--yarn-orig-ctx", type=or_default(count, "0"), metavar="N", help="the length that YaRN stretches")
@@ -59,6 +61,11 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--no-cache", action="store_true", help="do not keep long prompts on disk")
     add("--cache-size", type=options.float_between(0.01, 1e6), default=CACHE_GB, metavar="GB",
         help=f"the most that the prompt cache holds (default: {CACHE_GB})")  # fmt: skip
+
+
+def add_draft_model(add: Callable[..., object]) -> None:
+    add("-md", "--draft-model", "--model-draft", type=options.non_blank, metavar="MODEL",
+        help="a small model of the same family, to guess tokens (default: the model's own head, if any)")  # fmt: skip
 
 
 def add_reply_options(parser: argparse.ArgumentParser) -> None:
@@ -108,6 +115,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
 
     leftovers.remove()
     template = read_document(args.chat_template_file) if args.chat_template_file else None
+    is_another = name is not None and model_name(args) not in (None, name)  # which the draft model is not made for
     name = name or model_name(args)
     configs = {"sfi": SfiConfig(), "fast": SfiConfig.fast(), "dense": SfiConfig.dense(), "stock": None}
     sfi = sfi or configs[args.attention]
@@ -123,6 +131,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
             type_k=args.cache_type_k,
             type_v=args.cache_type_v,
             sfi=sfi and replace(sfi, draft=min(args.draft, MAX_DRAFT)),
+            draft_model=None if is_another else args.draft_model,
             rope_scaling=args.rope_scaling,
             rope_scale=args.rope_scale,
             yarn_orig_ctx=args.yarn_orig_ctx,

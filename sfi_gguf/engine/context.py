@@ -96,7 +96,9 @@ class Context:
     @property
     def longest_draft(self) -> int:
         steps = self._steps
-        return min(steps.config.draft, self._most_steps - 1) if steps and not steps.draft_reason else 0
+        if not steps or steps.draft_reason:
+            return 0
+        return min(steps.config.draft, steps.most_taken_back, self._most_steps - 1)
 
     def footprint(self) -> native.Footprint:
         native.get_footprint(self.ctx, footprint := native.Footprint())
@@ -299,7 +301,12 @@ class Context:
         """For benchmarks: random rows in place of those of `tokens`. False if the model's cache cannot take them."""
         self.clear()
         self._make_room(len(tokens))
-        return bool(native.fill_cache(self.ctx, len(tokens))) and self._adopt(tokens, Checkpoints(), None)
+        n = len(tokens) - self.is_recurrent  # a recurrent state starts with a real token
+        if native.fill_cache(self.ctx, n):
+            self._hold(tokens[:n], Checkpoints(), None)
+            if self.is_recurrent:
+                self.decode(tokens[n:])
+        return bool(self.tokens)
 
     def file_size(self) -> int:
         return int(llama_cpp.llama_state_seq_get_size(self.ctx, 0))

@@ -51,12 +51,13 @@ class Requested:
     rope: Rope = Rope()  # noqa: RUF009
 
 
-def capacity_for(path: Path, header: Header, requested: Requested, config: ContextConfig) -> Capacity:
-    """On this machine, as it is now."""
+def capacity_for(path: Path, header: Header, requested: Requested, config: ContextConfig, taken: int = 0) -> Capacity:
+    """On this machine, as it is now, with `taken` bytes of RAM kept for something else."""
     ram, gpus = host.ram(), [] if requested.n_gpu_layers == 0 else backend.gpus()  # asking wakes a GPU
     discrete = [gpu.free for gpu in gpus if not gpu.integrated]  # beside one, llama.cpp uses no integrated GPU
     vram = sum(discrete) or max((gpu.free for gpu in gpus), default=0)
-    integrated, addresses = bool(gpus) and not discrete, host.free_addresses()
+    integrated, addresses = bool(gpus) and not discrete, max(host.free_addresses() - taken, 0)
+    ram = Ram(ram.total, max(ram.available - taken, 0))
     with closing(Footprints(path, config)) as footprints, naming_another_copy(path, header):
         return Capacity(header, requested, footprints.measure, ram, vram, integrated=integrated, addresses=addresses)
 

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from sfi_gguf.engine import runner
+from sfi_gguf.engine.draft_model import DraftModel
 from sfi_gguf.engine.memory import SHORT
 from sfi_gguf.engine.pool import Pool
 from sfi_gguf.engine.request import Admission, Request
@@ -31,9 +32,10 @@ _log = logging.getLogger("sfi_gguf")
 class Scheduler:
     """Runs up to `parallel` requests at once. Any thread may use its public methods. `on_close` is the last to run."""
 
-    def __init__(self, pool: Pool, parallel: int, on_close: Callable[[], None]) -> None:
+    def __init__(self, pool: Pool, parallel: int, draft_model: DraftModel | None, on_close: Callable[[], None]) -> None:
         self._pool = pool
         self._parallel = parallel
+        self._draft_model = draft_model
         self._on_close = on_close
         self._waiting: list[Sequence] = []  # the oldest first, in both
         self._running: list[Sequence] = []
@@ -225,7 +227,7 @@ class Scheduler:
             return False
         slot, prompt = taken
         slot.marks = request.marks()
-        sequence.enter(slot, prompt)
+        sequence.enter(slot, prompt, self._draft_model if job.max_tokens != 0 else None)
         self._waiting.remove(sequence)
         self._running.append(sequence)
         slot.busy = True
@@ -241,7 +243,7 @@ class Scheduler:
         batches: dict[Sequence, runner.Batch] = {}
         for sequence in writers:
             with self._failing_alone(sequence):
-                batches[sequence] = sequence.begin_step()
+                batches[sequence] = sequence.begin_step(len(writers))
         if not batches:
             return
         first, alone = next(iter(batches)), len(batches) == 1

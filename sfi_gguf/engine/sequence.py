@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
+from sfi_gguf.engine.draft_model import DraftModel
 from sfi_gguf.engine.drafting import Drafting
 from sfi_gguf.engine.request import Job, Reason, Request
 from sfi_gguf.engine.runner import Batch
@@ -38,14 +39,15 @@ class Sequence:
     def n_unread(self) -> int:
         return len(self.tokens) - len(self.slot.context.tokens) if self._reading else 0
 
-    def enter(self, slot: Slot, prompt: list[int]) -> None:
+    def enter(self, slot: Slot, prompt: list[int], draft_model: DraftModel | None) -> None:
         """`slot` holds a start of `prompt`."""
         self.slot, self.tokens, context = slot, list(prompt), slot.context
         if self.job.sfi:
             context.configure(self.job.sfi)
         context.watch(self.watched)
-        self._before, self._drafting = context.stats, Drafting(context)
+        self._before, self._drafting = context.stats, Drafting(context, model=draft_model)
         self._reading = context.read(prompt, self.request.cancelled, starts_turn=self.job.starts_turn)
+        self._drafting.on_read((), self.n_unread)
 
     def leave(self) -> None:
         """It may `enter` another slot, with the reply so far as part of its prompt."""
@@ -60,8 +62,9 @@ class Sequence:
     def read(self) -> None:
         """One batch of the prompt."""
         while self._reading:
-            began = time.perf_counter()
-            n_read = next(self._reading, None)
+            began, start = time.perf_counter(), len(self.slot.context.tokens)
+            if n_read := next(self._reading, None):
+                self._drafting.on_read(self.tokens[start:n_read], self.n_unread)
             if n_read and not self._n_written:
                 self.request.on_read(n_read, time.perf_counter() - began)
             if self.request.cancelled.value:
@@ -72,12 +75,12 @@ class Sequence:
             elif self.n_unread > _TAIL:
                 return
 
-    def begin_step(self) -> Batch:
+    def begin_step(self, n_together: int) -> Batch:
         """For the last token, with a draft."""
         room = self.slot.limit - len(self.tokens)
         if self.job.max_tokens:
             room = min(room, self.job.max_tokens - self._n_written)
-        return self._drafting.begin(self.tokens[-1], room - 1)  # a reply's last token is never evaluated
+        return self._drafting.begin(self.tokens[-1], room - 1, n_together)  # the last is never evaluated
 
     def end_step(self, batch: Batch, *, alone: bool) -> None:
         if not self._drafting.end(batch, timed=alone):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.policy import Kind, Schedule, SfiConfig, Vocabulary, reading
+from sfi_gguf.policy.config import MAX_DRAFT
 from sfi_gguf.runtime import native
 
 _SCATTERED = "the KV cache was shifted or has gaps; reset the model to use SFI again"
@@ -21,7 +23,7 @@ class Steps:
         self._vocabulary = vocabulary
         self._kernel: str = native.get_kernel(ctx).decode()
         self._is_cpu_op = self._kernel == native.kernel_name().decode()  # in every layer
-        self._is_hybrid = is_hybrid
+        self.most_taken_back: int = llama_cpp.llama_n_rs_seq(ctx) if is_hybrid else MAX_DRAFT
         self._planned: list[Kind] = []
         self._n_guessed = 0  # of the planned steps
         self._drafted = self._accepted = self._checks = 0
@@ -34,10 +36,10 @@ class Steps:
         """Why there are no drafts."""
         if not self.config.draft:
             return "the configuration asks for none"
-        if self._is_hybrid:
-            return "a recurrent state cannot be taken back without evaluating the accepted tokens again"
         if not self._is_cpu_op:
             return "only the CPU op takes several tokens at a time"
+        if not self.most_taken_back:
+            return "llama.cpp cannot take back this architecture's recurrent state"
         return _SCATTERED if self.status.scattered else None
 
     def restart(self) -> None:

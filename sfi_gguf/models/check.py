@@ -33,6 +33,21 @@ def check_model(path: Path) -> Header:
     return header
 
 
+def check_draft_model(path: Path, model: Path, its_header: Header) -> Header:
+    """As `check_model`, for what is to draft for `model`. That may be an EAGLE-3 head."""
+    header = _check_file(path)
+    if (architecture := header.metadata.get("general.architecture")) not in _DRAFT_HEADS:
+        return check_model(path)
+    if architecture != "eagle3":
+        raise ModelError(f"{path} is a kind of draft head that is not supported; give a small model or an EAGLE-3 head")
+    check_metadata(path, header)
+    layers, width = header.key("target_layers"), header.key("target_hidden_size")
+    has_layers = isinstance(layers, list | tuple) and all(0 <= layer <= its_header.n_layers for layer in layers)
+    if not has_layers or width != its_header.key("embedding_length"):
+        raise ModelError(f"{path.name} is a head for another model than {model.name}; give one that was made for it")
+    return header
+
+
 def check_metadata(path: Path, header: Header, overridden: Collection[str] = ()) -> None:
     with naming_another_copy(path, header):
         if fault := fault_in(header, overridden):
@@ -52,7 +67,9 @@ def _check_parts(path: Path, header: Header) -> Header:
         raise ModelError(f"{path} is a later part of a split model; give the first, {parts[0].name}")
     if "general.architecture" not in header.metadata:
         raise ModelError(f"{path} names no architecture; get another copy of the model")
-    return replace(header, n_bytes=header.n_bytes + sum(_check_file(part).n_bytes for part in parts[1:]))
+    every = [header, *map(_check_file, parts[1:])]
+    n_bytes, has_draft_head = sum(each.n_bytes for each in every), any(each.has_draft_head for each in every)
+    return replace(header, n_bytes=n_bytes, has_draft_head=has_draft_head)
 
 
 def _check_file(path: Path) -> Header:

@@ -27,6 +27,7 @@ class Header:
     n_parameters: int = 0
     tokens: Sequence[bytes] = field(default=(), repr=False)
     has_position_weights: bool = False  # as BERT has; it then cannot read past its trained length
+    has_draft_head: bool = False  # layers for multi-token prediction
 
     @property
     def n_layers(self) -> int:
@@ -57,13 +58,14 @@ def read_header(path: Path) -> Header:
                 metadata[key] = value
         named = [(cursor.string(), cursor.tensor()) for _ in range(n_tensors)]
         tensors, has_positions = [each for _, each in named], any(name == _POSITIONS for name, _ in named)
+        has_head = any(name.endswith(".nextn.eh_proj.weight") for name, _ in named)
         data_bytes = max((end for _, end in tensors), default=0)
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment <= 0:
             raise ValueError(f"the alignment is {alignment!r}")
         padding = -cursor.at % alignment if n_tensors else 0
         n_bytes = cursor.at + padding + data_bytes
-        return Header(metadata, n_tensors, n_bytes, sum(n for n, _ in tensors), tokens, has_positions)
+        return Header(metadata, n_tensors, n_bytes, sum(n for n, _ in tensors), tokens, has_positions, has_head)
 
 
 class _Cursor:

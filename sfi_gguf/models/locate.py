@@ -24,6 +24,12 @@ def resolve(name: str | os.PathLike[str], on_download: OnProgress | None = None)
 
     Prints nothing. `on_download(done, total)` hears the bytes of each large file that is downloaded or converted.
     """
+    check_model(path := fetch(name, on_download))
+    return path
+
+
+def fetch(name: str | os.PathLike[str], on_download: OnProgress | None = None) -> Path:
+    """`resolve`, for a file that need not be a whole model. The caller checks it."""
     name = os.fspath(name)
     target = _target(name)
     if isinstance(target, HubName):
@@ -34,7 +40,6 @@ def resolve(name: str | os.PathLike[str], on_download: OnProgress | None = None)
         raise ModelError(f"{name} is neither a file nor a model in Ollama's store; {ollama.why_missing(name)}")
     else:
         path = target
-    check_model(path)
     return path
 
 

@@ -17,6 +17,7 @@ _MEMORY = 0.95  # what an earlier guess still counts after a later one with the 
 _MARGIN = 1.08  # by which a draft must promise to pay; the step after it has to build its graph again
 
 _FIRST_SLOPE = 0.35  # of a step's time, for each drafted token
+_STALE = 50  # batches without a single step
 _REMEMBERED = 200  # batches of any size, so that a bad spell is forgotten
 
 
@@ -26,13 +27,23 @@ class Costs:
     def __init__(self) -> None:
         self._singles: deque[float] = deque(maxlen=9)
         self._batches: deque[tuple[int, int, float]] = deque(maxlen=48)  # when, drafted tokens, cost
-        self._clock = 0
+        self._clock = self._last_single = 0
         self.by_draft = self._fit()
+
+    @property
+    def single_seconds(self) -> float | None:
+        return median(self._singles) if self._singles else None
+
+    @property
+    def wants_single(self) -> bool:
+        """Whether a step should go without a draft, so that there is something to set the others against."""
+        return len(self._singles) < 2 or self._clock > self._last_single + _STALE
 
     def note(self, n_drafted: int, seconds: float) -> None:
         self._clock += 1
         if not n_drafted:
             self._singles.append(seconds)
+            self._last_single = self._clock
         elif self._singles:
             self._batches.append((self._clock, n_drafted, seconds / median(self._singles)))
         if expired := bool(self._batches) and self._batches[0][0] < self._clock - _REMEMBERED:
@@ -77,9 +88,9 @@ class Drafter:
         else:
             self._find()
 
-    def draft(self, most: int, costs: Sequence[float]) -> list[int]:
-        """The one with the most tokens to expect for its time. `costs` is by the number of tokens drafted."""
-        best, n_best, expected, chance = _MARGIN, 0, 1.0, 1.0
+    def draft(self, most: int, costs: Sequence[float], rival: float = 0.0) -> list[int]:
+        """The one with the most tokens to expect for its time, if that beats `rival`. `costs` is by tokens drafted."""
+        best, n_best, expected, chance = max(_MARGIN, rival), 0, 1.0, 1.0
         for n in range(1, most + 1 if self._length else 0):
             chance *= self._chance(min(self._length + n - 1, _LONG))
             expected += chance

@@ -33,7 +33,13 @@ class Selector(ctypes.Structure):
 
 
 class Options(ctypes.Structure):
-    _fields_ = (("largest", Selector), ("portable", c_int32), ("stock", c_int32), ("reserves", c_int32))
+    _fields_ = (
+        ("largest", Selector),
+        ("portable", c_int32),
+        ("stock", c_int32),
+        ("reserves", c_int32),
+        ("n_draft", c_int32),
+    )
 
 
 class Plan(ctypes.Structure):
@@ -102,6 +108,7 @@ load_cache = _bind("sfi_load_cache", c_int64, c_void_p, c_char_p, POINTER(c_int3
 copy_cache = _bind("sfi_copy_cache", c_int32, c_void_p, c_void_p, c_int32, POINTER(c_int32))
 catch_aborts = _bind("sfi_catch_aborts", None, c_int32)
 get_kernel = _bind("sfi_get_kernel", c_char_p, c_void_p)
+note_new_outputs = _bind("sfi_note_new_outputs", c_int32, c_void_p)
 get_quickest_kind = _bind("sfi_get_quickest_kind", c_int32, c_void_p, c_int32)
 set_plans = _bind("sfi_set_plans", None, c_void_p, POINTER(Plan), c_int32)
 take_back = _bind("sfi_take_back", None, c_void_p, c_int32)
@@ -142,5 +149,6 @@ def make_context(model: int, params: Any, config: SfiConfig | None, reserves: bo
     reason = c_char_p()
     # llama.cpp rounds the context up to a multiple of 256.
     largest = selector(config, params.n_ctx + 255) if config and config.sparse else Selector()
-    ctx = init_from_model(model, params, Options(largest, forces_portable(), config is None, reserves), reason)
+    options = Options(largest, forces_portable(), config is None, reserves, config.draft if config else 0)
+    ctx = init_from_model(model, params, options, reason)
     return ctx, _STOCK if config is None else reason.value.decode() if reason.value else None

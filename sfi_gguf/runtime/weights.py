@@ -29,6 +29,7 @@ class Weights:
     """`model` and `vocab` are llama.cpp's pointers, valid until `close`. `no_alloc` reads only the sizes.
 
     `paged` leaves the CPU's weights in the mapped file. Repacked ones are faster, but the system cannot drop them.
+    `draft_head` also loads the layers for multi-token prediction.
     """
 
     def __init__(
@@ -39,11 +40,12 @@ class Weights:
         paged: bool = False,
         vocab_only: bool = False,
         no_alloc: bool = False,
+        draft_head: bool = False,
     ) -> None:
         backend.start()
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = n_gpu_layers
-        params.vocab_only = vocab_only
+        params.vocab_only, params.load_mtp = vocab_only, draft_head
         if paged:
             params.use_extra_bufts, params.load_mode = False, llama_cpp.LLAMA_LOAD_MODE_MMAP
         if no_alloc:

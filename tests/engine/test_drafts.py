@@ -113,9 +113,11 @@ ACTIONS = ["generate", "abandon", "rewind", "edit", "reset", "save", "load", "st
 
 
 @same_rounding
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "hybrid", "lfm2"])
 @settings(max_examples=25)
 @given(actions=st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(1, 40)), min_size=4, max_size=10))
-def test_any_history_is_the_same_with_drafts(exact, actions):
+def test_any_history_is_the_same_with_drafts(tiny, family, actions):
     """A generator that is abandoned stays open, and its draft with it, while the next action runs."""
 
     def live(llm, replies):
@@ -149,7 +151,7 @@ def test_any_history_is_the_same_with_drafts(exact, actions):
             seen.append(logits(llm).tobytes())
         return seen, steps(llm)
 
-    plain, drafted = twins(exact, n_ctx=1024)
+    plain, drafted = twins(tiny(family, quantized=True), n_ctx=1024)
     replies = {}
     assert live(plain, replies) == live(drafted, replies)
     assert drafted.sfi_stats.accepted > 0

@@ -32,6 +32,7 @@ _TOKENS = [
 ]
 PIECES = [piece for piece, _ in _TOKENS]
 N_VOCAB = len(PIECES)
+CYCLE = list(range(N_VOCAB - len(_TEXT), N_VOCAB))  # what a wired model writes, round and round
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,15 @@ DECLINED = {
     "bloom": Spec("bloom", ffn="plain", n_head_kv=4, traits="fused_qkv qkv_bias bias layer_norm"),
     "mamba": Spec("mamba", ("mamba", "mamba"), "none", n_embd=64, keys=_SSM | {"ssm.inner_size": 128}),
 }
+_EXACT_DELTA = FAMILIES["qwen35"].keys | {"ssm.time_step_rank": 8, "ssm.inner_size": 8 * _STATE}  # whole strips of rows
+_WITH_HEAD = replace(FAMILIES["qwen35"], keys=_EXACT_DELTA | {"nextn_predict_layers": 1})
+DRAFTING = {
+    "hybrid": replace(FAMILIES["qwen35"], keys=_EXACT_DELTA),
+    "mtp": replace(_WITH_HEAD, traits=f"{_WITH_HEAD.traits} head"),
+    "wired-mtp": replace(_WITH_HEAD, traits=f"{_WITH_HEAD.traits} head wired"),
+    "wired": Spec("llama", _FOUR, traits="wired"),
+    "wired-eagle": Spec("eagle3", ("attention",), keys={"target_layers": [0, 1, 2], "target_hidden_size": 256}),
+}
 
 
 class _Tensors(dict):
@@ -148,6 +158,45 @@ class _Tensors(dict):
             if gemma:
                 self.norm("post_attention_norm", gain=0.25)
                 self.norm("post_ffw_norm", gain=0.25)
+        if "head" in self.traits:
+            self.head()
+        return self
+
+    def head(self):
+        """For multi-token prediction: one more layer."""
+        self.prefix = f"blk.{len(self.spec.mixers)}."
+        self.linear("nextn.eh_proj", self.width, 2 * self.width)
+        for name in ("attn_norm", "nextn.enorm", "nextn.hnorm"):
+            self.norm(name)
+        self.attention()
+        self.feed_forward()
+
+    def wire(self):
+        """Each of CYCLE's tokens is followed by the next. A head knows that only from the model's hidden state."""
+        n, shift = len(CYCLE), np.roll(np.eye(len(CYCLE), dtype=np.float32), 1, axis=0)
+        self["token_embd.weight"][CYCLE] = 40 * np.eye(n, self.width)
+        self["output.weight"] *= 0.01
+        self["output.weight"][CYCLE, :n] = shift
+        for name, tensor in self.items():
+            if name.endswith(("eh_proj.weight", "fc.weight")):
+                tensor[:] = 0
+                tensor[:n, self.width : self.width + n] = 4 * shift
+        return self
+
+    def eagle(self):
+        """An EAGLE-3 head that takes its embeddings from the model."""
+        self.linear("fc", self.width, 3 * self.width)
+        self.put("token_embd.weight", N_VOCAB, self.width)
+        self.linear("output", N_VOCAB, self.width)
+        self.norm("output_norm")
+        self.prefix = "blk.0."
+        for name in ("attn_norm", "attn_norm_2"):
+            self.norm(name)
+        self.attention()
+        for name, heads in (("q", self.spec.n_head), ("k", self.spec.n_head_kv), ("v", self.spec.n_head_kv)):
+            self.linear(f"attn_{name}", heads * self.spec.head_size, 2 * self.width)
+        self.feed_forward()
+        del self.wire()["token_embd.weight"]
         return self
 
     def attention(self):
@@ -178,7 +227,7 @@ class _Tensors(dict):
         self.linear("attn_output", self.width, heads * size, gain=0.6)
 
     def delta(self):
-        heads = _SSM["ssm.time_step_rank"]
+        heads = self.spec.keys["ssm.time_step_rank"]
         values, channels = heads * _STATE, (2 + heads) * _STATE
         self.linear("attn_qkv", channels, self.width)
         self.linear("attn_gate", values, self.width)
@@ -219,12 +268,14 @@ class _Tensors(dict):
 
 def write_model(path, family, *, seed=0, n_ctx_train=4096, quantized=False, **overrides):
     """Write a model of one of FAMILIES or DECLINED. `overrides` replace fields of its Spec. `quantized` is Q8_0."""
-    spec = replace((FAMILIES | DECLINED)[family], **overrides)
-    tensors = _Tensors(spec, seed).model()
+    spec = replace((FAMILIES | DECLINED | DRAFTING)[family], **overrides)
+    tensors = _Tensors(spec, seed).eagle() if spec.arch == "eagle3" else _Tensors(spec, seed).model()
+    if "wired" in tensors.traits:
+        tensors.wire()
     kv_heads = [0 if mixer == "conv" else spec.n_head_kv for mixer in spec.mixers]
     keys = {
         "context_length": n_ctx_train,
-        "block_count": len(spec.mixers),
+        "block_count": len(spec.mixers) + ("head" in tensors.traits),
         "embedding_length": tensors.width,
         "feed_forward_length": spec.n_ff,
         "attention.head_count": spec.n_head,
@@ -240,9 +291,13 @@ def write_model(path, family, *, seed=0, n_ctx_train=4096, quantized=False, **ov
     for key, value in (keys | spec.keys).items():
         adders[type(value)](f"{spec.arch}.{key}", value)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(PIECES)
-    writer.add_token_types([int(kind) for _, kind in _TOKENS])
-    writer.add_token_scores([float(len(piece)) for piece in PIECES])
+    # Our product takes only whole strips of 8 rows.
+    tokens = _TOKENS + [(f"<unused{i}>", gguf.TokenType.UNUSED) for i in range(-N_VOCAB % 8 * quantized)]
+    for name in tensors.keys() & {"token_embd.weight", "output.weight"}:
+        tensors[name] = np.pad(tensors[name], [(0, len(tokens) - N_VOCAB), (0, 0)])
+    writer.add_token_list([piece for piece, _ in tokens])
+    writer.add_token_types([int(kind) for _, kind in tokens])
+    writer.add_token_scores([float(len(piece)) for piece, _ in tokens])
     writer.add_unk_token_id(PIECES.index("<unk>"))
     writer.add_bos_token_id(PIECES.index("<s>"))
     writer.add_eos_token_id(PIECES.index("<|im_end|>"))
