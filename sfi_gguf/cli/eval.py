@@ -1,20 +1,23 @@
 """`sfi-gguf eval`: how close SFI's answers are to dense attention's, on your model."""
 
+from __future__ import annotations
+
 import argparse
 import json
+from typing import TYPE_CHECKING
 
 from sfi_gguf.cli import options
 from sfi_gguf.cli.model_options import eval_cache_folder
 from sfi_gguf.cli.terminal import printable, progress_bar
 
+if TYPE_CHECKING:
+    from sfi_gguf.measure.eval.policies import Policy
+
 TASKS = (
     "prose", "code", "quote", "rename", "needle", "multi-key", "multi-value", "similar", "json", "paraphrase",
     "later-turn", "commonest", "chain", "sources", "long-reply",
 )  # fmt: skip
-POLICIES = (
-    "paper", "default", "fast", "paper-matched", "cut", "paper-cut", "no-sparse-reading", "no-scout", "no-echo",
-    "no-look-ahead", "no-prompt-pool", "no-reply-pool", "q8_0", "q4_0",
-)  # fmt: skip
+POLICIES = ("paper", "default", "fast", "paper-matched", "no-sparse-reading", "no-scout", "q8_0", "q4_0")
 
 
 def add_parser(subparsers: options.Subparsers) -> None:
@@ -22,12 +25,16 @@ def add_parser(subparsers: options.Subparsers) -> None:
         "eval",
         help="measure SFI's fidelity on a model",
         description="Run dense attention, the published method and our default side by side.",
-        epilog="fast is --attention fast. "
-        "cut is the default with the share of the rows that it has at 32k. paper-matched and paper-cut give the "
-        "published method the most rows that default and cut read. q8_0 and q4_0 are the default over a quantized KV "
-        "cache. Each no-PART is the default without that part. no-scout also reads densely, "
-        "and no-look-ahead and the two pools are relative to that. Ctrl-C prints what has been measured so far.",
+        epilog="fast is --attention fast. paper-matched gives the published method the most rows that the default "
+        "reads. no-sparse-reading is the default after a dense reading. no-scout is SfiConfig(scout=0), which also "
+        "reads densely. q8_0 and q4_0 are the default over a quantized KV cache. "
+        "Ctrl-C prints what has been measured so far.",
     )
+    add_arguments(parser, POLICIES)
+    parser.set_defaults(run=run)
+
+
+def add_arguments(parser: argparse.ArgumentParser, policies: tuple[str, ...]) -> None:
     add = parser.add_argument
     number = options.positive_int
     add("model", metavar="MODEL", help=options.MODEL_HELP)
@@ -36,8 +43,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--seed", type=options.seed, default=0, metavar="N", help="default: 0")
     add("--tasks", type=options.list_of(options.one_of(*TASKS)), default=TASKS, metavar="NAME,...",
         help=f"default: {', '.join(TASKS)}")  # fmt: skip
-    add("--policies", type=options.list_of(options.one_of(*POLICIES)), default=POLICIES[:2], metavar="NAME,...",
-        help=f"beside dense, from {', '.join(POLICIES)} (default: the first two)")  # fmt: skip
+    add("--policies", type=options.list_of(options.one_of(*policies)), default=policies[:2], metavar="NAME,...",
+        help=f"beside dense, from {', '.join(policies)} (default: the first two)")  # fmt: skip
     add("--documents", type=number, default=1, metavar="N", help="of prose and of code, and long replies (default: 1)")
     add("--cases", type=number, default=3, metavar="N", help="for each task in a document, up to 28 (default: 3)")
     add("--enough", type=number, metavar="N", help="end a task once dense has N cases right (default: ask them all)")
@@ -47,10 +54,15 @@ def add_parser(subparsers: options.Subparsers) -> None:
     options.add_measured_gpu_layers(parser)
     add("--no-cache", action="store_true", help="do not keep the documents' KV on disk (up to 10 GB)")
     add("--json", action="store_true", help="print JSON, not a table")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    from sfi_gguf.measure.eval.policies import named
+
+    return compare(args, tuple(policy for name in args.policies for policy in named(name)))
+
+
+def compare(args: argparse.Namespace, policies: tuple[Policy, ...]) -> int:
     from sfi_gguf.measure import corpus
     from sfi_gguf.measure.eval import run as fidelity
     from sfi_gguf.measure.eval import scorecard
@@ -59,7 +71,8 @@ def run(args: argparse.Namespace) -> int:
 
     prose = corpus.prose_from(args.text)
     model, cache = resolve(args.model), None if args.no_cache else eval_cache_folder()
-    evaluation = options.filled(fidelity.Evaluation, args, threads=args.threads or default_threads(), cache=cache)
+    threads = args.threads or default_threads()
+    evaluation = options.filled(fidelity.Evaluation, args, policies=policies, threads=threads, cache=cache)
     with progress_bar() as progress:
         report = fidelity.run(model, prose, evaluation, progress)
     print(json.dumps(report, indent=1) if args.json else printable(scorecard.render(report)))

@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 from dataclasses import replace
 
+import ablations
 import numpy as np
 import pytest
 import tiny_models
@@ -113,10 +114,10 @@ def test_bench_times_other_policies_beside_the_default(tiny, capsys):
 def test_bench_and_eval_drive_a_context_as_a_chat_does(tiny, monkeypatch):
     made, make_context = [], native.make_context
 
-    def note(model, params, sfi):
+    def note(model, params, sfi, *more):
         if sfi:
             made.append({name: getattr(params, name) for name in ("n_batch", "n_ubatch", "n_threads", "swa_full")})
-        return make_context(model, params, sfi)
+        return make_context(model, params, sfi, *more)
 
     monkeypatch.setattr(native, "make_context", note)
     monkeypatch.setattr(bench, "in_own_process", lambda function, argument: function(argument))
@@ -182,11 +183,18 @@ def test_estimates():
 
 
 def test_compared_policies_have_the_budgets_that_they_claim():
-    (cut,), (paper_cut,), (matched,) = (policies.named(name, 7000) for name in ("cut", "paper-cut", "paper-matched"))
-    assert (cut.config.recent, cut.config.echo, cut.config.scout) == (54, 54, 437)
-    assert paper_cut.config.selected(7000) == 54 + 437
-    assert matched.config.selected(7000) == SfiConfig().echo + SfiConfig().scout
-    assert all(policies.named(name, 7000) for name in eval_command.POLICIES)
+    cut, paper_cut = (ablations.ablations(7000)[name] for name in ("cut", "paper-cut"))
+    assert (cut.recent, cut.echo, cut.scout) == (54, 54, 437)
+    assert paper_cut.selected(7000) == 54 + 437
+    assert policies.CONFIGS["paper-matched"].selected(7000) == SfiConfig().echo + SfiConfig().scout
+    assert all(map(policies.named, eval_command.POLICIES))
+
+
+def test_an_ablation_runs_beside_a_policy_of_eval(tiny, capsys):
+    options = ["--depth", "1500", "--tasks", "prose", "--tokens", "8", "--policies", "cut,default", "-t", "1", "--json"]
+    assert ablations.main([str(tiny()), *options]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"][-1]["policies"]
+    assert rows["cut"]["value"] < rows["default"]["value"] / 2
 
 
 def test_questions_after_one_earlier_turn_share_it_and_get_the_same_logits(tiny):
@@ -261,7 +269,7 @@ def test_eval_keeps_a_documents_kv_between_runs(tiny, prompts, monkeypatch, caps
 
 
 def test_at_32k_nothing_is_cut():
-    assert policies.named("cut", 32768)[0].config == SfiConfig()
+    assert ablations.cut(32768) == SfiConfig()
 
 
 def test_an_evaluation_leaves_room_for_a_templates_own_system_prompt(tmp_path, monkeypatch):
@@ -288,7 +296,7 @@ def test_a_text_shorter_than_the_long_reply_is_given_whole(tiny, tmp_path, capsy
 
 def test_eval_reports_every_task_on_a_real_model(smol, capsys):
     options = ["--depth", "1500", "--cases", "2", "--tokens", "60", "--reply", "700", "--policies", "cut,default"]
-    assert main(["eval", str(smol), *options, "--json"]) == 0
+    assert ablations.main([str(smol), *options, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     values = {
         (result["task"], result["measure"], policy): estimate["value"]

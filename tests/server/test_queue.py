@@ -220,7 +220,7 @@ def test_help_loads_no_web_framework():
 
 
 def test_the_benchmark_runs(path):
-    script = Path(__file__).parents[2] / "scripts" / "bench_server.py"
+    script = Path(__file__).parents[2] / "benchmarks" / "server.py"
     command = [sys.executable, script, path, "-n", "8", "--rounds", "2", "-t", "1"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert [line.split()[0] for line in lines[-3:]] == ["1", "2", "median"] and lines[-1].endswith("%")

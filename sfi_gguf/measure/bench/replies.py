@@ -14,7 +14,7 @@ from sfi_gguf.chat.events import Result
 from sfi_gguf.chat.model import Model
 from sfi_gguf.engine.config import ContextConfig
 from sfi_gguf.errors import InputError
-from sfi_gguf.measure.bench import machine, stock_drafts
+from sfi_gguf.measure.bench import machine
 from sfi_gguf.measure.bench.requests import MAKERS
 from sfi_gguf.measure.eval.estimates import looping
 from sfi_gguf.measure.eval.turns import Turns
@@ -24,7 +24,7 @@ from sfi_gguf.policy import SfiConfig
 from sfi_gguf.runtime import backend
 from sfi_gguf.runtime.weights import Weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TEMPERATURES = (0.0, 0.8)
 
 _LOOP_WINDOW = 40
@@ -51,6 +51,11 @@ class Pair:
     drafted: Result
     loops: bool  # either of them
 
+    @property
+    def counts(self) -> bool:
+        """A reply that loops or ends at once has failed, and adds nothing to a speed."""
+        return not self.loops and min(self.plain.reply_tokens, self.drafted.reply_tokens) >= _LEAST
+
 
 def run(
     model: Path, text: str, writing: Writing, scratch: Path, progress: Callable[[str, float], None]
@@ -73,24 +78,17 @@ def run(
             tokens = all_tokens[:depth]
             if len(tokens) < depth:
                 raise InputError(f"the text has {len(tokens):,} tokens; use a smaller --depth or a longer --text")
-            document = b"".join(map(weights.piece, tokens)).decode(errors="ignore")
-            pairs = _write(model, weights, document, writing, scratch, tell)
-            tell("stock", 1)
-            stock = stock_drafts.time_batches(weights, tokens, writing.threads)
-            rows = [{"task": task, "temperature": t, **summarize(each, stock)} for (task, t), each in pairs.items()]
+            pairs = write_pairs(model, weights, tokens, writing, scratch, tell)
+            rows = [{"task": task, "temperature": t, **summarize(each)} for (task, t), each in pairs.items()]
             depths.append({"depth": depth, "tasks": rows})
     about = {"model": model.name, "cpu": machine.cpu_name(), "threads": writing.threads}
     return {"format_version": FORMAT_VERSION, **about, "depths": depths}
 
 
-def summarize(pairs: Sequence[Pair], stock: Sequence[stock_drafts.Costs]) -> dict[str, Any]:
-    """A reply that loops or ends at once has failed, and adds nothing to a speed."""
-    good = [
-        pair for pair in pairs if not pair.loops and min(pair.plain.reply_tokens, pair.drafted.reply_tokens) >= _LEAST
-    ]
+def summarize(pairs: Sequence[Pair]) -> dict[str, Any]:
+    good = [pair for pair in pairs if pair.counts]
     plain, drafted = _speed([pair.plain for pair in good]), _speed([pair.drafted for pair in good])
     n_steps = sum(len(pair.reply) - 1 for pair in good)
-    stock_seconds = good and stock and stock_drafts.least_seconds([(pair.prompt, pair.reply) for pair in good], stock)
     return {
         "replies": len(pairs),
         "loops": sum(pair.loops for pair in pairs),
@@ -102,7 +100,6 @@ def summarize(pairs: Sequence[Pair], stock: Sequence[stock_drafts.Costs]) -> dic
         "tokens_per_second": drafted,
         "without_drafts": plain,
         "ratio": drafted / plain if drafted and plain else None,
-        "stock_with_drafts": n_steps / stock_seconds if stock_seconds else None,
     }
 
 
@@ -118,9 +115,11 @@ def _speed(results: Sequence[Result]) -> float | None:
     return sum(result.reply_tokens - 1 for result in results) / seconds if seconds else None
 
 
-def _write(
-    path: Path, weights: Weights, document: str, writing: Writing, scratch: Path, tell: Callable[[str, float], None]
+def write_pairs(
+    path: Path, weights: Weights, tokens: list[int], writing: Writing, scratch: Path, tell: Callable[[str, float], None]
 ) -> dict[tuple[str, float], list[Pair]]:
+    """The replies to requests about the document in `tokens`, by task and temperature."""
+    document = b"".join(map(weights.piece, tokens)).decode(errors="ignore")
     turns, rng = Turns(weights), random.Random(writing.seed)
     requests = [(task, MAKERS[task](document, rng)) for _ in range(writing.rounds) for task in writing.tasks]
     pairs: dict[tuple[str, float], list[Pair]] = {}

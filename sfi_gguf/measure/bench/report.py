@@ -70,9 +70,9 @@ def render(report: dict[str, Any]) -> str:
 def render_replies(report: dict[str, Any]) -> str:
     lines = [
         f"{report['model']} on {report['cpu']}, {report['threads']} threads. Speeds are in tokens a second, and leave "
-        "out replies that loop or end at once. Stock's is worked out from its batches' times, with its best drafts."
+        "out replies that loop or end at once."
     ]
-    heading = ["temp", "loop", "same", "tokens", "copied", "accepted", "drafts", "draft=0", "ratio", "stock"]
+    heading = ["temp", "loop", "same", "tokens", "copied", "accepted", "drafts", "draft=0", "ratio"]
     for depth in report["depths"]:
         rows = [[f"{depth['depth']:,} tokens", *heading]]
         rows += [
@@ -87,7 +87,6 @@ def render_replies(report: dict[str, Any]) -> str:
                 _optional(row["tokens_per_second"], ".1f"),
                 _optional(row["without_drafts"], ".1f"),
                 _optional(row["ratio"], ".2f"),
-                _optional(row["stock_with_drafts"], ".1f"),
             ]
             for row in depth["tasks"]
         ]

@@ -13,7 +13,7 @@ import numpy as np
 from sfi_gguf.engine.config import ContextConfig
 from sfi_gguf.measure.bench import machine, timing
 from sfi_gguf.measure.bench.timing import Engine, Job, Timing
-from sfi_gguf.measure.eval.policies import AT_ANY_DEPTH
+from sfi_gguf.measure.eval.policies import CONFIGS
 from sfi_gguf.measure.loading import check_memory, warn_if_paged
 from sfi_gguf.measure.process import in_own_process
 from sfi_gguf.models import check_model
@@ -54,7 +54,7 @@ class Benchmark:
 
 def engines(kv_types: tuple[str, ...], policies: tuple[str, ...] = ()) -> list[Engine]:
     """Ours come first: where a prompt is really read, stock with flash attention takes over our dense reading."""
-    configs = {"sfi": SfiConfig(), **{name: AT_ANY_DEPTH[name] for name in policies}, "dense": SfiConfig.dense()}
+    configs = {"sfi": SfiConfig(), **{name: CONFIGS[name] for name in policies}, "dense": SfiConfig.dense()}
     ours = [
         Engine(name if kv == "f16" else f"{name}, {kv} KV", config, kv_type=kv)
         for kv in kv_types

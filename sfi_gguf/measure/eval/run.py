@@ -40,7 +40,7 @@ _CODE_TASKS = {"code", "rename"}
 class Evaluation:
     depth: int
     seed: int
-    policies: tuple[str, ...]
+    policies: tuple[policies.Policy, ...]  # beside dense attention
     tasks: tuple[str, ...]
     documents: int  # of prose and of code, and long replies
     cases: int  # for each task in a document
@@ -57,7 +57,7 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
 
     Ctrl-C ends the run, and the report then has what was finished.
     """
-    chosen = [policy for name in evaluation.policies for policy in policies.named(name, evaluation.depth)]
+    chosen = list(evaluation.policies)
     if evaluation.gpu_layers or native.forces_portable():  # these read densely, so they share dense attention's cache
         chosen = [replace(policy, config=replace(policy.config, sparse_reading=False)) for policy in chosen]
         evaluation = replace(evaluation, tasks=tuple(task for task in evaluation.tasks if task != SOURCES))

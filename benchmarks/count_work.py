@@ -1,6 +1,6 @@
 """Counts the bytes of KV that a step's graph reads and the ops in it, for stock and for the portable form.
 
-    python scripts/count_work.py MODEL.gguf [ROWS]
+    python benchmarks/count_work.py MODEL.gguf [ROWS]
 
 It runs on a GPU if there is one, and otherwise on the CPU. A back end may fuse ops, or split one into two dispatches.
 """
