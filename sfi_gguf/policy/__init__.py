@@ -2,7 +2,7 @@
 
 from .config import SfiConfig
 from .drafts import Costs, Drafter
-from .schedule import Kind, Plan, Schedule
+from .schedule import Kind, Schedule
 from .vocabulary import Vocabulary
 
-__all__ = ["Costs", "Drafter", "Kind", "Plan", "Schedule", "SfiConfig", "Vocabulary"]
+__all__ = ["Costs", "Drafter", "Kind", "Schedule", "SfiConfig", "Vocabulary"]

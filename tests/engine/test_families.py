@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny_models
-from engine_tools import SCOUTING, SMALL, Watched, load, open_probe, random_tokens, run, step
+from engine_tools import SCOUTING, SMALL, Watched, load, open_feeder, random_tokens, run, step
 from sfi_gguf.llama_speculative import LlamaPromptLookupDecoding
 
 import sfi_gguf
@@ -46,13 +46,13 @@ def test_every_kind_of_step_equals_masked_dense_attention(tiny, family, options,
 @pytest.mark.parametrize("n_prompt", [40, 230])  # under the budget, where the first steps are dense, and over it
 def test_known_tokens_take_the_same_steps_in_a_batch_as_one_by_one(tiny, family, options, n_prompt):
     tokens = random_tokens(n_prompt + 100)
-    alone, probe = load(tiny(family), sfi=SMALL, **options), open_probe(tiny(family), **options)
+    alone, feeder = load(tiny(family), sfi=SMALL, **options), open_feeder(tiny(family), **options)
     expected = run(alone, tokens, n_prompt)[1:]
-    probe.begin(tokens[:n_prompt], SMALL)
-    before = probe.context.stats
-    rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in probe.steps(tokens[n_prompt:])), strict=True)
+    feeder.begin(tokens[:n_prompt], SMALL)
+    before = feeder.context.stats
+    rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in feeder.steps(tokens[n_prompt:])), strict=True)
     # The two read the prompt in other batches, which count as dense steps.
-    assert replace(probe.context.stats - before, dense_steps=0) == replace(alone.sfi_stats, dense_steps=0)
+    assert replace(feeder.context.stats - before, dense_steps=0) == replace(alone.sfi_stats, dense_steps=0)
     assert sum(fast) == alone.sfi_stats.fast_steps > 60
     # A batch rounds differently outside our steps, which may settle a near tie in a selection the other way.
     dense = run(load(tiny(family), sfi=SfiConfig.dense(), **options), tokens, n_prompt)[1:]
@@ -66,31 +66,31 @@ def test_the_scout_brings_the_logits_closer_to_dense_in_a_batch_as_one_by_one(ti
         run(load(tiny(family), sfi=sfi), tokens, 230)[1:] for sfi in (SfiConfig.dense(), SMALL, config)
     )
     assert np.abs(scouting - dense).mean() < 0.8 * np.abs(frozen - dense).mean()
-    probe = open_probe(tiny(family), config)
-    probe.begin(tokens[:230], config)
-    batch = np.array([row.copy() for row, _ in probe.steps(tokens[230:])])
+    feeder = open_feeder(tiny(family), config)
+    feeder.begin(tokens[:230], config)
+    batch = np.array([row.copy() for row, _ in feeder.steps(tokens[230:])])
     assert np.abs(batch - scouting).mean() < 0.25 * np.abs(dense - scouting).mean()
 
 
 def test_a_batch_that_cannot_take_its_steps_is_not_passed_off_as_sparse(tiny):
-    probe = open_probe(tiny())
-    probe.begin(random_tokens(200), SMALL)
-    probe.context.step([300])
-    sfi_gguf.llama_memory_seq_rm(sfi_gguf.llama_get_memory(probe.context.ctx), 0, 10, 20)
-    before = probe.context.stats
-    assert probe.context.step(random_tokens(3)) == [Kind.DENSE]
-    assert (probe.context.stats - before).dense_steps == 1
+    feeder = open_feeder(tiny())
+    feeder.begin(random_tokens(200), SMALL)
+    feeder.context.step([300])
+    sfi_gguf.llama_memory_seq_rm(sfi_gguf.llama_get_memory(feeder.context.ctx), 0, 10, 20)
+    before = feeder.context.stats
+    assert feeder.context.step(random_tokens(3)) == [Kind.DENSE]
+    assert (feeder.context.stats - before).dense_steps == 1
 
 
 def test_a_batch_of_steps_that_wants_only_its_last_logits_is_dense(tiny):
     """Gemma 4 drops the other tokens before its last layers, and takes their rows out of the mask."""
-    probe, tokens = open_probe(tiny("gemma4")), random_tokens(3)
-    probe.begin(random_tokens(200), SMALL)
-    probe.context.step([300])
-    before = probe.context.stats
-    assert probe.context._steps.plan(probe.context.tokens, tokens) == 3
-    probe.context.decode(tokens)
-    taken = probe.context.stats - before
+    feeder, tokens = open_feeder(tiny("gemma4")), random_tokens(3)
+    feeder.begin(random_tokens(200), SMALL)
+    feeder.context.step([300])
+    before = feeder.context.stats
+    assert feeder.context._steps.plan(feeder.context.tokens, tokens) == 3
+    feeder.context.decode(tokens)
+    taken = feeder.context.stats - before
     assert (taken.dense_steps, taken.fast_steps) == (1, 0)
 
 

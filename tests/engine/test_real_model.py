@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from engine_tools import load, logits, open_probe
+from engine_tools import load, logits, open_feeder
 
 from sfi_gguf import SfiConfig
 from sfi_gguf.measure import corpus
@@ -16,8 +16,8 @@ DEPTH = 6000
 ROOMY = SfiConfig(min_selected=2016, scout=2048)  # holds the default and the published method
 
 
-def prose(probe, n_characters):
-    return probe.weights.tokenize(corpus.prose()[:n_characters], special=False, add_bos=True)
+def prose(feeder, n_characters):
+    return feeder.weights.tokenize(corpus.prose()[:n_characters], special=False, add_bos=True)
 
 
 def test_within_the_budget_logits_are_as_close_to_stocks_as_stocks_own_two_kernels(smol):
@@ -48,44 +48,44 @@ def gemma(tmp_path_factory):
 def test_it_repeats_a_far_passage_on_fast_steps_where_dense_attention_does(gemma, monkeypatch, op, depth, place):
     """On Gemma, because the small SmolLM2 models do not copy 100 tokens from so far back even when dense."""
     monkeypatch.setenv("SFI_GGUF_OP", op)
-    probe = open_probe(gemma, ROOMY, size=depth + 1168)
-    assert (probe.context.stats.kernel == "portable") == (op == "portable")
-    tokens = prose(probe, 50_000)
-    context, copy = tokens[:depth] + probe.weights.tokenize("\n\n", special=False), tokens[place]
+    feeder = open_feeder(gemma, ROOMY, size=depth + 1168)
+    assert (feeder.context.stats.kernel == "portable") == (op == "portable")
+    tokens = prose(feeder, 50_000)
+    context, copy = tokens[:depth] + feeder.weights.tokenize("\n\n", special=False), tokens[place]
 
     # Dense attention slips now and then too. Find the 100 tokens that it is surest of.
-    probe.begin(context, SfiConfig.dense())
-    rows = zip(probe.dense_logits(copy[:-1]), copy[1:], strict=True)
+    feeder.begin(context, SfiConfig.dense())
+    rows = zip(feeder.dense_logits(copy[:-1]), copy[1:], strict=True)
     leads = [row[token] - np.delete(row, token).max() for row, token in rows]
     start = 1 + int(np.lib.stride_tricks.sliding_window_view(leads, 100).min(axis=1).argmax())
     prompt, passage = context + copy[:start], copy[start : start + 100]
 
     def greedy(config):
-        probe.begin(prompt[:-1], config)
-        written = [int(next(probe.dense_logits(prompt[-1:])).argmax())]
+        feeder.begin(prompt[:-1], config)
+        written = [int(next(feeder.dense_logits(prompt[-1:])).argmax())]
         while len(written) < 100:
-            written.append(int(next(probe.steps(written[-1:]))[0].argmax()))
+            written.append(int(next(feeder.steps(written[-1:]))[0].argmax()))
         return written
 
     assert greedy(SfiConfig.dense()) == passage
-    before = probe.context.stats
+    before = feeder.context.stats
     assert greedy(SfiConfig()) == passage
-    stats = probe.context.stats - before
+    stats = feeder.context.stats - before
     assert stats.fast_steps >= 90
     assert stats.rows_read_share < 0.4
     assert greedy(SfiConfig.paper()) != passage  # so the task can be failed
 
 
 def test_the_default_stays_close_to_dense_and_well_ahead_of_the_published_method(smol):
-    probe = open_probe(smol, ROOMY, size=8192)
-    tokens = prose(probe, 50_000)
+    feeder = open_feeder(smol, ROOMY, size=8192)
+    tokens = prose(feeder, 50_000)
     prompt, continuation = tokens[:DEPTH], tokens[DEPTH : DEPTH + 250]
-    probe.begin(prompt, SfiConfig.dense())
-    dense = [row.copy() for row in probe.dense_logits(continuation)]
+    feeder.begin(prompt, SfiConfig.dense())
+    dense = [row.copy() for row in feeder.dense_logits(continuation)]
 
     def mean_kl(config):
-        probe.begin(prompt, config)
-        return np.mean([kl_divergence(a, b) for a, (b, _) in zip(dense, probe.steps(continuation), strict=True)])
+        feeder.begin(prompt, config)
+        return np.mean([kl_divergence(a, b) for a, (b, _) in zip(dense, feeder.steps(continuation), strict=True)])
 
     ours = mean_kl(SfiConfig())
     assert ours <= 0.02
@@ -95,22 +95,22 @@ def test_the_default_stays_close_to_dense_and_well_ahead_of_the_published_method
 def test_sparse_reading_stays_close_to_dense_reading(smol):
     rows = []
     for config in (SfiConfig.dense(), SfiConfig()):
-        probe = open_probe(smol, config, size=6400)
-        tokens = prose(probe, 50_000)
-        probe.begin(tokens[:DEPTH], config)
-        rows.append([row.copy() for row in probe.dense_logits(tokens[DEPTH : DEPTH + 128])])
+        feeder = open_feeder(smol, config, size=6400)
+        tokens = prose(feeder, 50_000)
+        feeder.begin(tokens[:DEPTH], config)
+        rows.append([row.copy() for row in feeder.dense_logits(tokens[DEPTH : DEPTH + 128])])
     assert 0 < np.mean([*map(kl_divergence, *rows)]) < 0.003
 
 
 def test_a_real_sliding_window_model_takes_fast_steps_close_to_dense(gemma):
-    probe = open_probe(gemma, SfiConfig(), size=3328)
+    feeder = open_feeder(gemma, SfiConfig(), size=3328)
     stock = load(gemma, n_ctx=3328, swa_full=False, sfi=None, flash_attn=True)
-    tokens = prose(probe, 20_000)
-    probe.begin(tokens[:3000], SfiConfig())
+    tokens = prose(feeder, 20_000)
+    feeder.begin(tokens[:3000], SfiConfig())
     stock.eval(tokens[:3000])
     kl = []
     for token in tokens[3000:3060]:
         stock.eval([token])
-        kl.append(kl_divergence(logits(stock), next(probe.steps([token]))[0]))
-    assert probe.context.stats.fast_steps >= 54
+        kl.append(kl_divergence(logits(stock), next(feeder.steps([token]))[0]))
+    assert feeder.context.stats.fast_steps >= 54
     assert np.mean(kl) <= 0.02

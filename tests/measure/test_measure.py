@@ -8,7 +8,7 @@ import ablations
 import numpy as np
 import pytest
 import tiny_models
-from engine_tools import load, open_probe
+from engine_tools import load, open_feeder
 
 from sfi_gguf import Model, SfiConfig
 from sfi_gguf.cli import bench as bench_command
@@ -201,27 +201,27 @@ def test_questions_after_one_earlier_turn_share_it_and_get_the_same_logits(tiny)
     config = SfiConfig(min_selected=32, max_selected=32, recent=16, echo=16, scout=0)
     prompt, reply, first, second = np.split(np.random.default_rng(0).integers(10, 200, 350), [300, 310, 330])
     evaluated = []
-    probe = open_probe(tiny(), config, on_tokens=evaluated.append)
+    feeder = open_feeder(tiny(), config, on_tokens=evaluated.append)
 
     def answer(question):
         evaluated.clear()
-        probe.begin_after(prompt.tolist(), reply.tolist(), question.tolist(), config)
-        return np.array([row.copy() for row, _ in probe.steps([11, 12, 13])])
+        feeder.begin_after(prompt.tolist(), reply.tolist(), question.tolist(), config)
+        return np.array([row.copy() for row, _ in feeder.steps([11, 12, 13])])
 
     alone = answer(second)
     answer(first)
     assert np.array_equal(answer(second), alone)
     assert evaluated == [19, 1, 1, 2]
-    probe.begin(prompt.tolist(), SfiConfig.dense())
+    feeder.begin(prompt.tolist(), SfiConfig.dense())
     answer(second)
     assert evaluated == [15, 1, 1, 9, 19, 1, 1, 2]
 
 
 @pytest.mark.parametrize(("written", "right"), [("A: 12, 34", 1), ("A. 12; 34", 1), ("A: 13, 34", 0), ("A: 12, 35", 0)])
 def test_only_the_answers_in_a_reply_are_scored(tiny, monkeypatch, written, right):
-    probe = open_probe(tiny())
-    trials = Trials(probe.weights, {"f16": probe}, [], scorecard.Scorecard())
-    rows = np.eye(probe.weights.n_vocab)[trials.tokenize(written)[1:]]
+    feeder = open_feeder(tiny())
+    trials = Trials(feeder.weights, {"f16": feeder}, [], scorecard.Scorecard())
+    rows = np.eye(feeder.weights.n_vocab)[trials.tokenize(written)[1:]]
     monkeypatch.setattr(trials, "_feed", lambda *_: ((row, False) for row in rows))
     trials.ask(Document("Text.", (), "", "prose"), [Case("multi-value", "Which?", "A:", " 12", ((",", " 34"),))])
     assert trials.n_right("multi-value") == right

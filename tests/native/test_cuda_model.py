@@ -7,7 +7,7 @@ import cuda_tools
 import numpy as np
 import pytest
 from cuda_tools import REAL_GPU, Fault
-from engine_tools import SCOUTING, SMALL, Watched, load, logits, open_probe, random_tokens, run, step
+from engine_tools import SCOUTING, SMALL, Watched, load, logits, open_feeder, random_tokens, run, step
 
 import sfi_gguf
 from sfi_gguf.engine.config import ContextConfig, KvTypes
@@ -143,10 +143,10 @@ def test_known_tokens_take_their_steps_beside_a_gpu_and_on_it(gpu, tiny):
     tokens = random_tokens(300)
 
     def steps(**options):
-        probe = open_probe(tiny(), sfi, n_threads=1, n_threads_batch=1, **options)
-        with closing(probe.weights), closing(probe.context):
-            probe.begin(tokens[:249], sfi)
-            rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in probe.steps(tokens[249:])), strict=True)
+        feeder = open_feeder(tiny(), sfi, n_threads=1, n_threads_batch=1, **options)
+        with closing(feeder.weights), closing(feeder.context):
+            feeder.begin(tokens[:249], sfi)
+            rows, fast = zip(*((row.copy(), is_fast) for row, is_fast in feeder.steps(tokens[249:])), strict=True)
         assert sum(fast) == 50
         return rows
 

@@ -17,7 +17,7 @@ from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.memory import Shape
 from sfi_gguf.engine.slots import Slot
-from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
+from sfi_gguf.measure.eval.feeder import SCORED_BATCH, Feeder
 from sfi_gguf.runtime import native
 from sfi_gguf.runtime.weights import Weights
 
@@ -33,17 +33,17 @@ def load(path, cls=None, **options):
     return (cls or sfi_gguf.Llama)(path, **options)
 
 
-def open_probe(path, sfi=SMALL, *, size=512, on_tokens=id, n_gpu_layers=0, **params):
-    """An evaluation's driver, with its `weights`. `params` are set in llama_context_params."""
+def open_feeder(path, sfi=SMALL, *, size=512, on_tokens=id, n_gpu_layers=0, **params):
+    """An evaluation's feeder, with its `weights`. `params` are set in llama_context_params."""
     weights = Weights(path, n_gpu_layers=n_gpu_layers)
     given = ContextConfig(sfi=sfi, n_threads=2, n_outputs=SCORED_BATCH).params(size, KvTypes())
     for name, value in params.items():
         setattr(given, name, value)
     context = Context(weights.model, given, sfi, weights.piece)
-    probe = Probe(Slot(context, Shape(size, KvTypes()), None), on_tokens)
-    probe.weights = weights
-    weakref.finalize(probe, lambda: (context.close(), weights.close()))
-    return probe
+    feeder = Feeder(Slot(context, Shape(size, KvTypes()), None), on_tokens)
+    feeder.weights = weights
+    weakref.finalize(feeder, lambda: (context.close(), weights.close()))
+    return feeder
 
 
 def random_tokens(n, seed=0):

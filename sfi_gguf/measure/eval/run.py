@@ -19,8 +19,8 @@ from sfi_gguf.engine.prompt_cache import PromptCache
 from sfi_gguf.engine.slots import Slot
 from sfi_gguf.errors import InputError
 from sfi_gguf.measure.eval import policies, tasks
+from sfi_gguf.measure.eval.feeder import SCORED_BATCH, Feeder
 from sfi_gguf.measure.eval.gathering import GATHERING
-from sfi_gguf.measure.eval.probe import SCORED_BATCH, Probe
 from sfi_gguf.measure.eval.scorecard import Scorecard
 from sfi_gguf.measure.eval.trials import LONG_REPLY, SOURCES, Trials
 from sfi_gguf.measure.eval.turns import Turns
@@ -86,13 +86,13 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
         closing(Weights(model, n_gpu_layers=evaluation.gpu_layers, paged=paged)) as weights,
         ExitStack() as stack,
     ):
-        probes = {}
+        feeders = {}
         for name, is_sparse in caches:
             context = stack.enter_context(closing(open_context(weights, config, n_ctx, name)))
             store = _store(model, config, n_ctx, evaluation.cache, is_sparse)
-            probes[name, is_sparse] = Probe(Slot(context, Shape(n_ctx, KvTypes(name, name)), None), count, store)
-        kernel = next(iter(probes.values())).context.stats.kernel
-        work = _plan(Trials(weights, probes, chosen, card), prose, evaluation, len(chosen), len(caches))
+            feeders[name, is_sparse] = Feeder(Slot(context, Shape(n_ctx, KvTypes(name, name)), None), count, store)
+        kernel = next(iter(feeders.values())).context.stats.kernel
+        work = _plan(Trials(weights, feeders, chosen, card), prose, evaluation, len(chosen), len(caches))
         total, complete = sum(item.tokens for item in work), False
         try:
             for item in work:

@@ -14,8 +14,8 @@ from sfi_gguf.chat.sources import SourceFinder
 from sfi_gguf.engine.context import Logits
 from sfi_gguf.engine.prefix import common_length
 from sfi_gguf.measure.eval.estimates import compact, kl_divergence, looping
+from sfi_gguf.measure.eval.feeder import Feeder
 from sfi_gguf.measure.eval.policies import DENSE, Policy
-from sfi_gguf.measure.eval.probe import Probe
 from sfi_gguf.measure.eval.scorecard import WORST_KL, Scorecard
 from sfi_gguf.measure.eval.tasks import Case, Document
 from sfi_gguf.measure.eval.turns import Turns
@@ -41,12 +41,12 @@ def _compare(reference: list[Any], steps: Iterator[tuple[Logits, bool]]) -> tupl
 
 
 class Trials:
-    """`probes` has a context for each `Policy.cache`. Dense attention over f16 is the reference."""
+    """`feeders` has a context for each `Policy.cache`. Dense attention over f16 is the reference."""
 
     def __init__(
-        self, weights: Weights, probes: dict[tuple[str, bool], Probe], policies: list[Policy], card: Scorecard
+        self, weights: Weights, feeders: dict[tuple[str, bool], Feeder], policies: list[Policy], card: Scorecard
     ) -> None:
-        self._probes = probes
+        self._feeders = feeders
         self._policies = policies
         self._card = card
         self._weights = weights
@@ -93,22 +93,22 @@ class Trials:
         reply, values = self._reply(case)
         scored = set(chain(*values))
         for policy in self._policies:
-            probe = self._probes[policy.cache]
-            probe.begin(prompt, policy.config)
+            feeder = self._feeders[policy.cache]
+            feeder.begin(prompt, policy.config)
             finder = SourceFinder(prompt, self._weights, [attached.Document("", document.text)])
-            probe.context.watch(finder.rows)
-            before, right = probe.context.stats, True
-            for i, (logits, _) in enumerate(probe.steps(reply[:-1], _WITH_PEAKS), 1):
+            feeder.context.watch(finder.rows)
+            before, right = feeder.context.stats, True
+            for i, (logits, _) in enumerate(feeder.steps(reply[:-1], _WITH_PEAKS), 1):
                 right &= i not in scored or bool(logits.argmax() == reply[i])
-                finder.add(peaks := probe.context.peaks(len(prompt) + i - 1), reply[i])
-            probe.context.watch(range(0))
+                finder.add(peaks := feeder.context.peaks(len(prompt) + i - 1), reply[i])
+            feeder.context.watch(range(0))
             if not len(peaks):  # on a GPU
                 continue
             hits = [any(fact in source.text for fact in case.facts) for source in finder.sources()]
             self._card.add(SOURCES, "exact match", policy.name, [right])
             self._card.add(SOURCES, "first source", policy.name, [any(hits[:1])] * right)
             self._card.add(SOURCES, "any source", policy.name, [any(hits)] * right)
-            self._card.add_cost(SOURCES, policy.name, probe.context.stats - before)
+            self._card.add_cost(SOURCES, policy.name, feeder.context.stats - before)
 
     def n_right(self, task: str) -> int:
         """The cases that dense attention has answered exactly so far."""
@@ -193,43 +193,43 @@ class Trials:
         turn: tuple[list[int], list[int]] | None = None,
     ) -> Iterator[tuple[Logits, bool]]:
         """The logits after each token, and whether its step was fast. `turn` is a reply and the next question."""
-        probe = self._probes[policy.cache]
+        feeder = self._feeders[policy.cache]
         if not policy.config.sparse:
             reply, question = turn or ([], [])
-            probe.begin(prompt + reply, policy.config)
+            feeder.begin(prompt + reply, policy.config)
             yield from (
-                (logits, False) for logits in islice(probe.dense_logits(question + tokens), len(question), None)
+                (logits, False) for logits in islice(feeder.dense_logits(question + tokens), len(question), None)
             )
             return
 
         if turn:
-            probe.begin_after(prompt, *turn, policy.config)
+            feeder.begin_after(prompt, *turn, policy.config)
         else:
-            probe.begin(prompt, policy.config)
-        before = probe.context.stats
-        yield from probe.steps(tokens)
+            feeder.begin(prompt, policy.config)
+        before = feeder.context.stats
+        yield from feeder.steps(tokens)
         if task:
-            self._card.add_cost(task, policy.name, probe.context.stats - before)
+            self._card.add_cost(task, policy.name, feeder.context.stats - before)
 
     def _write(
         self, policy: Policy, prompt: list[int], given: list[int], n_tokens: int, seed: int
     ) -> tuple[list[int], dict[int, Any]]:
         """The reply, continued from `given`, and by position the logits that some of its tokens were drawn from."""
-        probe = self._probes[policy.cache]
+        feeder = self._feeders[policy.cache]
         history = prompt + given
-        probe.begin(history[:-1], policy.config)
-        before = probe.context.stats
+        feeder.begin(history[:-1], policy.config)
+        before = feeder.context.stats
         writer = plain_writer(self._weights, {"seed": seed % (2**32 - 1)})
         ends = list(filter(self._weights.is_end, range(self._weights.n_vocab)))
         kept, fast = {}, []
         for position in range(len(given), n_tokens):
-            logits, is_fast = next(probe.steps(history[-1:]))
+            logits, is_fast = next(feeder.steps(history[-1:]))
             fast.append(is_fast)
             if policy != DENSE and position % _SCORED_EVERY == 0:
                 kept[position] = compact(logits)
             logits[ends] = -np.inf  # the sampler reads this very row
-            history.append(writer.sample(probe.context.ctx))
+            history.append(writer.sample(feeder.context.ctx))
         if policy != DENSE:
             self._card.add_tokens(LONG_REPLY, "on fast steps", policy.name, fast)
-            self._card.add_cost(LONG_REPLY, policy.name, probe.context.stats - before)
+            self._card.add_cost(LONG_REPLY, policy.name, feeder.context.stats - before)
         return history[len(prompt) :], kept

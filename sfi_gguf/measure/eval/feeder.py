@@ -1,4 +1,4 @@
-"""Drives one context for an evaluation: reads prompts, reusing the cache, and takes steps under a policy."""
+"""Feeds given tokens to one context for an evaluation: a prompt is read, and a reply takes steps under a policy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ SCORED_BATCH = 64  # the context needs room for as many rows of logits, each as 
 _POOLED = 16  # a reply's first selection may hear this many of the prompt's last queries
 
 
-class Probe:
+class Feeder:
     """Logits that it returns are views, good until its next call. `store` keeps readings between runs."""
 
     def __init__(self, slot: Slot, on_tokens: Callable[[int], object], store: KvStore | None = None) -> None:
