@@ -36,19 +36,22 @@ def test_the_manual_gives_every_setting_with_its_default():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
         assert [target for target in targets if not (page.parent / target).exists()] == [], page
 
 
-EXAMPLES = [
-    pytest.param(code, id=f"{page}-{i}")
-    for page in ("README.md", "docs/python.md", "docs/formats.md", "docs/llama.md", "docs/embedding.md")
+PAGES = ("README.md", "docs/python.md", "docs/formats.md", "docs/llama.md", "docs/embedding.md")
+# A program that the last release's manual shares with today's runs once. Clients of the server have tests of their own.
+EXAMPLES = {
+    code: f"{page}-{i}"
+    for page in ("tests/project/released/e2169e5/manual.md", *PAGES)
     for i, code in enumerate(re.findall(r"^```python\n(.*?)^```", read(page), re.MULTILINE | re.DOTALL))
-]
+    if "http://" not in code
+}
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
+@pytest.mark.parametrize("code", EXAMPLES, ids=EXAMPLES.get)
 def test_the_examples_run(code, smol, tmp_path, monkeypatch, capsys):
     document = "I, Ishmael, tell this story. It begins in the harbour of New Bedford."
     (tmp_path / "novel.txt").write_text(document)

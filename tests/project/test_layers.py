@@ -13,7 +13,7 @@ def test_imports_go_downwards():
     code = "from importlinter.cli import lint_imports; raise SystemExit(lint_imports(no_cache=True))"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "2 kept" in done.stdout
+    assert "3 kept" in done.stdout
 
 
 def test_only_the_driver_decodes_rewinds_saves_and_loads():

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 from kernel_runner import Runner, cmake, need
+from locks import alone
 
 import sfi_gguf
 
@@ -47,7 +48,8 @@ def build(target, upstream=None):
     if upstream:
         options.append(f"-DGGML_SOURCE={upstream}/vendor/llama.cpp/ggml")
         options.append(f"-DGGML_LIBRARIES={_library('ggml')};{_library('ggml-base')}")
-    cmake(ROOT / "tests" / "native" / "cuda", EMULATED, options, target)
+    with alone("cuda"):
+        cmake(ROOT / "tests" / "native" / "cuda", EMULATED, options, target)
     return EMULATED / (f"lib{target}.so" if upstream else target)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from locks import alone
 from numpy._core._multiarray_umath import __cpu_features__ as CPU
 
 from sfi_gguf.runtime.native import MAX_ECHO, PEAK, Selector
@@ -103,7 +104,8 @@ def build(name):
     options = [f"-DCMAKE_CXX_FLAGS={spec.flags}"]
     options += [f"-DCMAKE_CXX_COMPILER={spec.compiler}"] if spec.compiler else []
     options += ["-DCMAKE_SYSTEM_NAME=Windows"] if name == "wine" else []
-    cmake(ROOT / "tests" / "native" / "kernel", folder, options)
+    with alone(f"kernel-{name}"):
+        cmake(ROOT / "tests" / "native" / "kernel", folder, options)
     return [*filter(None, [spec.emulator]), folder / ("runner.exe" if name == "wine" else "runner")]
 
 

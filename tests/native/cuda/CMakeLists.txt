@@ -11,7 +11,6 @@ add_compile_options(-Wall -Wextra -Werror -Wno-unknown-pragmas -fno-strict-alias
 
 set(native ${PROJECT_SOURCE_DIR}/../../../native)
 include_directories(emulator ${native} ${native}/include ${native}/cuda)
-include_directories(SYSTEM ${GGML_SOURCE}/include ${GGML_SOURCE}/src)
 
 file(GLOB kernels CONFIGURE_DEPENDS ${native}/cuda/*.cu)
 list(FILTER kernels EXCLUDE REGEX "ggml-hooks")
@@ -41,3 +40,8 @@ target_link_libraries(device PRIVATE emulator ${GGML_LIBRARIES})
 
 add_library(timing MODULE timing.cpp)
 target_link_libraries(timing PRIVATE ${GGML_LIBRARIES})
+
+# Only theirs, or giving GGML_SOURCE would rebuild the runner while another test runs it.
+foreach(target device timing)
+    target_include_directories(${target} SYSTEM PRIVATE ${GGML_SOURCE}/include ${GGML_SOURCE}/src)
+endforeach()

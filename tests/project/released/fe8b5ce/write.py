@@ -1,8 +1,8 @@
-"""Wrote the files beside it. Run it with release fe8b5ce installed, and that commit's `tests/` on the path."""
+"""Wrote the files beside it, and two of the models in `../converted-v1`.
 
-import argparse
-import importlib
-import inspect
+Run it with release fe8b5ce installed, and that commit's `tests/` on the path.
+"""
+
 import json
 import os
 import pickle
@@ -14,39 +14,14 @@ import tiny_models
 from chat_tools import words
 
 import sfi_gguf
-from sfi_gguf.cli.main import build_parser
 
 os.chdir(Path(__file__).parent)
 os.environ["SFI_GGUF_CACHE"] = "."
 THIN = {"n_head": 1, "n_head_kv": 1, "head_size": 32, "n_ff": 32}
-PUBLIC = ("", ".engine", ".engine.llama", ".policy", ".models", ".server", ".measure.tasks")
 
 
 def command(*arguments):
     return subprocess.run([sys.executable, "-m", "sfi_gguf", *arguments, "-t", "1"], capture_output=True, check=True)
-
-
-def parameters(function):
-    try:
-        return [name for name in inspect.signature(function).parameters if name != "self"]
-    except (TypeError, ValueError):
-        return []
-
-
-def surface():
-    """Each public name and method, with its parameters."""
-    names = {}
-    for module in (importlib.import_module(f"sfi_gguf{name}") for name in PUBLIC):
-        for name in getattr(module, "__all__", ["Llama"]):
-            value = getattr(module, name)
-            names[f"{module.__name__}:{name}"] = parameters(value)
-            for member in vars(value) if inspect.isclass(value) else ():
-                if not member.startswith("_"):
-                    names[f"{module.__name__}:{name}.{member}"] = parameters(getattr(value, member))
-    (commands,) = (
-        action.choices for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction)
-    )
-    return {"names": names, "flags": {name: list(parser._option_string_actions) for name, parser in commands.items()}}
 
 
 Path("converted-v1/tiny").mkdir(parents=True, exist_ok=True)
@@ -78,4 +53,3 @@ Path("bench.json").write_bytes(command(*bench).stdout)
 evaluate = ("eval", "tiny/plain", "--depth", "2500", "--tasks", "prose", "--tokens", "20", "--json")
 Path("eval.json").write_bytes(command(*evaluate).stdout)
 Path("expected.json").write_text(json.dumps(expected, indent=1))
-Path("surface.json").write_text(json.dumps(surface(), separators=(",", ":")).replace("],", "],\n"))
