@@ -4,10 +4,11 @@ import json
 from contextlib import closing
 from dataclasses import replace
 
+import ablations
 import numpy as np
 import pytest
 import tiny_models
-from engine_tools import load, open_probe
+from engine_tools import load, open_feeder
 
 from sfi_gguf import Model, SfiConfig
 from sfi_gguf.cli import bench as bench_command
@@ -113,10 +114,10 @@ def test_bench_times_other_policies_beside_the_default(tiny, capsys):
 def test_bench_and_eval_drive_a_context_as_a_chat_does(tiny, monkeypatch):
     made, make_context = [], native.make_context
 
-    def note(model, params, sfi):
+    def note(model, params, sfi, *more):
         if sfi:
             made.append({name: getattr(params, name) for name in ("n_batch", "n_ubatch", "n_threads", "swa_full")})
-        return make_context(model, params, sfi)
+        return make_context(model, params, sfi, *more)
 
     monkeypatch.setattr(native, "make_context", note)
     monkeypatch.setattr(bench, "in_own_process", lambda function, argument: function(argument))
@@ -182,38 +183,45 @@ def test_estimates():
 
 
 def test_compared_policies_have_the_budgets_that_they_claim():
-    (cut,), (paper_cut,), (matched,) = (policies.named(name, 7000) for name in ("cut", "paper-cut", "paper-matched"))
-    assert (cut.config.recent, cut.config.echo, cut.config.scout) == (54, 54, 437)
-    assert paper_cut.config.selected(7000) == 54 + 437
-    assert matched.config.selected(7000) == SfiConfig().echo + SfiConfig().scout
-    assert all(policies.named(name, 7000) for name in eval_command.POLICIES)
+    cut, paper_cut = (ablations.ablations(7000)[name] for name in ("cut", "paper-cut"))
+    assert (cut.recent, cut.echo, cut.scout) == (54, 54, 437)
+    assert paper_cut.selected(7000) == 54 + 437
+    assert policies.CONFIGS["paper-matched"].selected(7000) == SfiConfig().echo + SfiConfig().scout
+    assert all(map(policies.named, eval_command.POLICIES))
+
+
+def test_an_ablation_runs_beside_a_policy_of_eval(tiny, capsys):
+    options = ["--depth", "1500", "--tasks", "prose", "--tokens", "8", "--policies", "cut,default", "-t", "1", "--json"]
+    assert ablations.main([str(tiny()), *options]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"][-1]["policies"]
+    assert rows["cut"]["value"] < rows["default"]["value"] / 2
 
 
 def test_questions_after_one_earlier_turn_share_it_and_get_the_same_logits(tiny):
     config = SfiConfig(min_selected=32, max_selected=32, recent=16, echo=16, scout=0)
     prompt, reply, first, second = np.split(np.random.default_rng(0).integers(10, 200, 350), [300, 310, 330])
     evaluated = []
-    probe = open_probe(tiny(), config, on_tokens=evaluated.append)
+    feeder = open_feeder(tiny(), config, on_tokens=evaluated.append)
 
     def answer(question):
         evaluated.clear()
-        probe.begin_after(prompt.tolist(), reply.tolist(), question.tolist(), config)
-        return np.array([row.copy() for row, _ in probe.steps([11, 12, 13])])
+        feeder.begin_after(prompt.tolist(), reply.tolist(), question.tolist(), config)
+        return np.array([row.copy() for row, _ in feeder.steps([11, 12, 13])])
 
     alone = answer(second)
     answer(first)
     assert np.array_equal(answer(second), alone)
     assert evaluated == [19, 1, 1, 2]
-    probe.begin(prompt.tolist(), SfiConfig.dense())
+    feeder.begin(prompt.tolist(), SfiConfig.dense())
     answer(second)
     assert evaluated == [15, 1, 1, 9, 19, 1, 1, 2]
 
 
 @pytest.mark.parametrize(("written", "right"), [("A: 12, 34", 1), ("A. 12; 34", 1), ("A: 13, 34", 0), ("A: 12, 35", 0)])
 def test_only_the_answers_in_a_reply_are_scored(tiny, monkeypatch, written, right):
-    probe = open_probe(tiny())
-    trials = Trials(probe.weights, {"f16": probe}, [], scorecard.Scorecard())
-    rows = np.eye(probe.weights.n_vocab)[trials.tokenize(written)[1:]]
+    feeder = open_feeder(tiny())
+    trials = Trials(feeder.weights, {"f16": feeder}, [], scorecard.Scorecard())
+    rows = np.eye(feeder.weights.n_vocab)[trials.tokenize(written)[1:]]
     monkeypatch.setattr(trials, "_feed", lambda *_: ((row, False) for row in rows))
     trials.ask(Document("Text.", (), "", "prose"), [Case("multi-value", "Which?", "A:", " 12", ((",", " 34"),))])
     assert trials.n_right("multi-value") == right
@@ -261,7 +269,7 @@ def test_eval_keeps_a_documents_kv_between_runs(tiny, prompts, monkeypatch, caps
 
 
 def test_at_32k_nothing_is_cut():
-    assert policies.named("cut", 32768)[0].config == SfiConfig()
+    assert ablations.cut(32768) == SfiConfig()
 
 
 def test_an_evaluation_leaves_room_for_a_templates_own_system_prompt(tmp_path, monkeypatch):
@@ -288,7 +296,7 @@ def test_a_text_shorter_than_the_long_reply_is_given_whole(tiny, tmp_path, capsy
 
 def test_eval_reports_every_task_on_a_real_model(smol, capsys):
     options = ["--depth", "1500", "--cases", "2", "--tokens", "60", "--reply", "700", "--policies", "cut,default"]
-    assert main(["eval", str(smol), *options, "--json"]) == 0
+    assert ablations.main([str(smol), *options, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     values = {
         (result["task"], result["measure"], policy): estimate["value"]
