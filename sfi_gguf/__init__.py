@@ -15,7 +15,7 @@ from .errors import ContextError, InputError, ModelError, SfiError, StateError
 if TYPE_CHECKING:
     from .chat.conversation import Conversation
     from .chat.document import Document, read_files
-    from .chat.events import Event, Logprob, Message, Reasoning, Result, Source, Text, ToolCall, ToolCallPart
+    from .chat.events import Coverage, Event, Logprob, Message, Reasoning, Result, Source, Text, ToolCall, ToolCallPart
     from .chat.model import Model
     from .chat.options import Options
     from .chat.reply import Reply
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ContextError",
     "Conversation",
+    "Coverage",
     "Document",
     "Event",
     "InputError",
@@ -57,6 +58,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 _HOMES = {
     "Conversation": ".chat.conversation",
+    "Coverage": ".chat.events",
     "Document": ".chat.document",
     "Source": ".chat.events",
     "ToolCallPart": ".chat.events",

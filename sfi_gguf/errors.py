@@ -22,5 +22,15 @@ class ContextError(InputError):
         self.limit = limit
 
 
+class FilesTooLong(ContextError):
+    """The files are what does not fit. `seconds` is about what each `overflow` that gets round it would take."""
+
+    def __init__(
+        self, message: str, n_tokens: int = 0, limit: int = 0, seconds: dict[str, float] | None = None
+    ) -> None:
+        super().__init__(message, n_tokens, limit)
+        self.seconds = seconds or {}
+
+
 class StateError(SfiError, RuntimeError):
     """A saved state or conversation cannot be read or written."""

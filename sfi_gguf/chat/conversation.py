@@ -7,7 +7,7 @@ import copy
 import logging
 import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import partial
@@ -21,13 +21,17 @@ from sfi_gguf.chat import storage
 from sfi_gguf.chat.attachments import Attachments, attach
 from sfi_gguf.chat.document import Document, File, checked_documents, read_files
 from sfi_gguf.chat.events import Message, Result
+from sfi_gguf.chat.long.aside import Aside
+from sfi_gguf.chat.long.reader import may_cut
+from sfi_gguf.chat.long.shelf import Shelf
 from sfi_gguf.chat.marks import marks_of, texts_of
 from sfi_gguf.chat.messages import checked_messages, joined
-from sfi_gguf.chat.model import Model, responder_of
+from sfi_gguf.chat.model import Model, reader_of, responder_of
 from sfi_gguf.chat.options import Options, checked
-from sfi_gguf.chat.reply import Channel, OnProgress, Reply
-from sfi_gguf.chat.task import ConversationState, Task
-from sfi_gguf.chat.tool_loop import ToolLoop
+from sfi_gguf.chat.relay import Relay
+from sfi_gguf.chat.reply import UNSTARTED, Channel, OnProgress, Reply
+from sfi_gguf.chat.task import ConversationState, Task, View
+from sfi_gguf.chat.tool_loop import tool_loop
 from sfi_gguf.chat.typed import functions_of
 from sfi_gguf.engine import kv_file
 from sfi_gguf.errors import InputError, ModelError, SfiError
@@ -74,6 +78,7 @@ class Conversation:
         self._responder = responder_of(self.model)
         self._scheduler = self._responder.scheduler
         self._channels: set[Channel] = set()
+        self._queued: list[Channel] = []  # the model's replies that have not ended, or the relays that lead to them
         release = partial(self._responder.pool.slots.release, self._state)
         self._release = weakref.finalize(self, self._scheduler.post, release)
 
@@ -149,9 +154,11 @@ class Conversation:
         """
         messages = checked_messages(self.messages)
         documents, tools = self._attachments.within(self._messages), checked(self.options).get("tools")
-        saved = storage.Saved(
-            list(self._messages), self.model.name, self._state.today, documents, tools or self._last_tools
-        )
+        state, tools = self._state, tools or self._last_tools
+        keys = [turn.key for turn in Shelf(messages, documents).turns] if state.picked else []
+        picked = {key: state.picked[key] for key in keys if key in state.picked}
+        way = state.way if documents else None
+        saved = storage.Saved(list(self._messages), self.model.name, state.today, documents, tools, way, picked)
         storage.write(path, saved)
         beside = storage.kv_path(path)
         if not _starts_with(messages, self._in_file):
@@ -179,9 +186,12 @@ class Conversation:
         remove_abandoned(storage.kv_path(path).parent, storage.expanded(path).name)
         if saved.tools:
             options.setdefault("tools", saved.tools)
+        if saved.overflow:
+            options.setdefault("overflow", saved.overflow)
         conversation = cls(model, messages=saved.messages, **options)
         conversation._attachments.add(saved.documents)
         conversation._state.saved_kv, conversation._state.today = storage.kv_path(path), saved.date
+        conversation._state.way, conversation._state.picked = saved.overflow, dict(saved.picked)
         conversation._in_file = checked_messages(saved.messages)
         return conversation
 
@@ -223,7 +233,7 @@ class Conversation:
         chosen = self._chosen(options)
         channel = self._start(sent, chosen, again=again)
         if functions_of(chosen):
-            channel = ToolLoop(
+            channel = tool_loop(
                 channel, chosen, partial(self._start, []), lambda message: self._messages.append(message)
             )
             self._channels.add(channel)
@@ -232,30 +242,50 @@ class Conversation:
     def _start(
         self, sent: list[Message], options: Options, *, again: bool = False, only_reads: bool = False
     ) -> Channel:
-        """Both parts run on the model's thread, so that each of two turns sent at once sees the other whole."""
+        """Each of two turns that are sent at once sees the other whole: its history is taken once that has ended."""
         if not self._release.alive:
             raise ModelError("the conversation is closed; make a new one from its `messages`")
         replaced: Message | None = None  # by the reply
 
-        def make_task() -> Task:
+        def current() -> list[Message]:
             nonlocal replaced
             history = list(self._messages)
             if again and history and history[-1].get("role") == "assistant":
                 replaced = history.pop()
-            task = self._task(checked_messages(history + sent), options, has_replied=replaced is not None)
-            if options.get("continue_final_message") and history:
+            elif options.get("continue_final_message") and history:
                 replaced = history[-1]
-            return replace(task, only_reads=only_reads)
+            return checked_messages(history + sent)
 
-        channel = self._responder.submit(make_task, self._state, lambda *ended: self._keep(sent, replaced, *ended))
+        def submit(shown: Callable[[], list[Message]], view: View | None = None) -> Channel:
+            def make_task() -> Task:
+                task = self._task(shown(), options, view, has_replied=again and replaced is not None)
+                return replace(task, only_reads=only_reads)
+
+            return self._responder.submit(make_task, self._state, lambda *ended: self._keep(sent, replaced, *ended))
+
+        def run(relay: Relay) -> Result:
+            relay.come_after(earlier)
+            shown, view = current(), None
+            if may_cut(options) and (documents := self._attachments.within(shown)):
+                aside = Aside(self._responder, relay, shown, documents, options)
+                if not only_reads:
+                    view = reader_of(self.model).view(aside, self._state)
+                elif aside.room_beside(shown) < 0:  # what to read depends on the question
+                    return replace(UNSTARTED, finish_reason="length")
+            return relay.pass_on(submit(lambda: shown, view))
+
+        earlier = [each for each in self._queued if not each.ended.is_set()]
+        is_relayed = may_cut(options) or any(isinstance(each, Relay) for each in earlier)
+        channel = Relay(run) if is_relayed else submit(current)
+        self._queued = [*earlier, channel]
         self._channels -= {old for old in self._channels.copy() if old.ended.is_set()}
         self._channels.add(channel)
         return channel
 
-    def _task(self, shown: list[Message], options: Options, *, has_replied: bool) -> Task:
+    def _task(self, shown: list[Message], options: Options, view: View | None, *, has_replied: bool) -> Task:
         if not (self._state.today and (has_replied or any(message["role"] == "assistant" for message in shown))):
             self._state.today = date.today()
-        task = self._responder.chat_task(shown, options, self._state, self._attachments.within(shown))
+        task = self._responder.chat_task(shown, options, self._state, self._attachments.within(shown), view)
         self._in_context, self._last_tools = None, options.get("tools") or ()
         return task
 
@@ -264,7 +294,7 @@ class Conversation:
         is_empty = result.finish_reason == "cancelled" and not (result.text or result.reasoning or result.tool_calls)
         if task.only_reads or is_empty:
             return
-        message = result.message
+        message, self._state.way = result.message, result.coverage.way if result.coverage else None
         if task.options.get("continue_final_message"):
             message, shown = joined(shown[-1], message), shown[:-1]
         n_replaced = bool(self._messages) and self._messages[-1] is replaced
@@ -273,6 +303,8 @@ class Conversation:
 
     def _save_kv(self, path: Path, messages: list[Message]) -> bool:
         edited = None if self._in_context is not None and _starts_with(messages, self._in_context) else messages
+        if edited and self._state.way:  # its prompts lack the files, so nothing tells how much of the KV still holds
+            return False
         earlier = self._state.saved_kv if _starts_with(messages, self._in_file) else None
         options = checked({"tools": self._last_tools, **checked(self.options)})
         try:
@@ -294,6 +326,12 @@ class Conversation:
 def save_kv(conversation: Conversation, path: Path) -> None:
     """Only the KV cache, beside the messages that are already saved as `path`."""
     conversation._save_kv(storage.kv_path(path), checked_messages(conversation.messages))  # noqa: SLF001
+
+
+def follow(follower: Conversation, leader: Conversation) -> None:
+    """Gives `follower` all that makes the prompt of `leader`. It keeps a KV cache of its own."""
+    follower.messages, follower._attachments = list(leader.messages), leader._attachments  # noqa: SLF001
+    follower._state.today, follower._state.saved_kv = leader._state.today, leader._state.saved_kv  # noqa: SLF001
 
 
 def texts_in(conversation: Conversation) -> set[str]:

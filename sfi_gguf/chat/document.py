@@ -37,19 +37,22 @@ class Matches:
     names: Sequence[str]
 
 
-def read_files(files: File | Iterable[File | Matches], *, encoding: str | None = None) -> list[Document]:
+def read_files(
+    files: File | Iterable[File | Matches], *, encoding: str | None = None, exclude: str | Iterable[str] = ()
+) -> list[Document]:
     """The text of files, folders and patterns such as `docs/**/*.md`, each file once.
 
     A file that is named has to have text. Of a folder's or a pattern's, those without are skipped, with one warning,
     and so are private keys and credentials.
-    `encoding` is that of plain text, in place of a guess.
+    `encoding` is that of plain text, in place of a guess. `exclude` leaves files out of folders and patterns, as lines
+    of a .gitignore do.
 
     Raises:
         InputError: A file cannot be read, or there is too much text.
     """
     if encoding is not None:
         plain.check_encoding(encoding)
-    reader = _Reader(encoding)
+    reader = _Reader(encoding, folders.Excluded(exclude))
     for file in files if isinstance(files, Iterable) and not isinstance(files, str | bytes) else [files]:
         reader.add(file)
     read.tell(reader.found)
@@ -79,10 +82,10 @@ def _secrets(names: Sequence[str]) -> str:
 
 
 class _Reader:
-    def __init__(self, encoding: str | None) -> None:
+    def __init__(self, encoding: str | None, excluded: folders.Excluded) -> None:
         self.documents: list[Document] = []
         self.found: dict[str, read.Extracted] = {}
-        self._encoding = encoding
+        self._encoding, self._excluded = encoding, excluded
         self._seen: set[str] = set()
         self._n_characters = 0
 
@@ -99,7 +102,7 @@ class _Reader:
             raise InputError(f"there is a NUL character in {name!r:.60}; leave it out")
         name = name if os.path.lexists(name) else os.path.expanduser(name)  # noqa: PTH111  pathlib raises for ~nobody
         skipped: Counter[str] = Counter()
-        if (found := folders.files_of(name, skipped)) is None:
+        if (found := folders.files_of(name, skipped, self._excluded)) is None:
             self._read(name, is_named=is_named)
         else:
             self._read_all(read.label(name), found, skipped)
@@ -109,6 +112,8 @@ class _Reader:
         skipped = {}
         for name in names:
             try:
+                if len(names) > 1 and self._excluded.has(name, os.path.isdir(name)):  # noqa: PTH112
+                    raise NoText(f"{read.label(name)} is excluded", "excluded")
                 self.add(name, is_named=len(names) == 1)
             except NoText as error:
                 skipped[name] = error
@@ -161,6 +166,6 @@ class _Reader:
         if self._n_characters > MAX_CHARACTERS:
             largest = sorted(self.documents, key=lambda document: -len(document.text))[:N_LARGEST]
             raise InputError(
-                f"the files have over {MAX_CHARACTERS:,} characters, more than a context holds; give fewer. "
+                f"the files have over {MAX_CHARACTERS:,} characters, more than can be attached; give fewer. "
                 f"The largest so far: {', '.join(f'{each.name} ({len(each.text):,})' for each in largest)}"
             )

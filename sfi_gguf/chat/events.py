@@ -86,6 +86,20 @@ class Source:
         return f"{self.file}:{first}" + f"-{last}" * (last > first)
 
 
+@dataclass(frozen=True)
+class Coverage:
+    """A reply that did not see its files whole. It saw `used` of their `total` passages, or notes on parts."""
+
+    way: Literal["skim", "parts"]
+    used: int
+    total: int
+
+    def __str__(self) -> str:
+        if self.way == "parts":
+            return f"from notes on {self.total:,} part{'s' * (self.total != 1)}"
+        return f"from {self.used:,} of {self.total:,} passages"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """A whole reply, and the last event of its stream.
@@ -105,6 +119,7 @@ class Result:
         sources: Up to three passages where the model looked, the best first. There are none on a GPU.
         parsed: The text as an instance of `json_schema`, if that is a class which the text fits.
         reasoning_tokens: Those of `reply_tokens` up to the last piece of reasoning.
+        coverage: None if the files were read whole.
     """
 
     text: str
@@ -124,6 +139,7 @@ class Result:
     sources: tuple[Source, ...] = ()
     parsed: Any = None
     reasoning_tokens: int = 0
+    coverage: Coverage | None = None
 
     @property
     def prompt_speed(self) -> float:

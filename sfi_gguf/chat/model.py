@@ -14,10 +14,13 @@ from pathlib import Path
 from typing_extensions import Self, Unpack
 
 from sfi_gguf.chat.document import Document, checked_documents
-from sfi_gguf.chat.events import Message
+from sfi_gguf.chat.events import Message, Result
+from sfi_gguf.chat.long.aside import Aside
+from sfi_gguf.chat.long.reader import Reader, may_cut
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.chat.options import Options, check_choice, check_number, checked
 from sfi_gguf.chat.prompt.template import Template
+from sfi_gguf.chat.relay import Relay
 from sfi_gguf.chat.reply import OnProgress, Reply
 from sfi_gguf.chat.responder import Responder
 from sfi_gguf.engine.config import KV_TYPES, ContextConfig, Rope
@@ -121,7 +124,7 @@ class Model:
             slots = Slots(weights, replace(config, on_gpu=self.n_gpu_layers > 0), capacity)
             self._responder = Responder(weights, template, Pool(slots, store, capacity), presets, parallel)
             undo.pop_all()
-        self._scheduler = self._responder.scheduler
+        self._scheduler, self._reader = self._responder.scheduler, Reader()
         weakref.finalize(self, self._scheduler.close)  # also at exit, while its thread can still run
 
     def respond(
@@ -134,11 +137,17 @@ class Model:
     ) -> Reply:
         """Replies to a list of messages and keeps none. The longest start that was read before is not read again.
 
-        `documents` are those whose text is in the messages, so that sources can name them.
+        `documents` are those whose text is in the messages, so that sources can name them and a skim can cut them.
         """
-        known = checked_documents(documents)
-        task = partial(self._responder.chat_task, checked_messages(messages), checked(options), documents=known)
-        return Reply(self._responder.submit(task), on_progress, self)
+        known, shown, chosen = checked_documents(documents), checked_messages(messages), checked(options)
+        responder, reader = self._responder, self._reader
+        task = partial(responder.chat_task, shown, chosen, None, known)
+
+        def run(relay: Relay) -> Result:
+            view = reader.view(Aside(responder, relay, shown, known, chosen))
+            return relay.pass_on(responder.submit(partial(task, view)))
+
+        return Reply(Relay(run) if known and may_cut(chosen) else responder.submit(task), on_progress, self)
 
     def complete(
         self, prompt: str | Sequence[int], *, on_progress: OnProgress | None = None, **options: Unpack[Options]
@@ -184,6 +193,10 @@ class Model:
 def responder_of(model: Model) -> Responder:
     """For `Conversation` and the server. It is no attribute of `Model`, whose attributes are public."""
     return model._responder  # noqa: SLF001
+
+
+def reader_of(model: Model) -> Reader:
+    return model._reader  # noqa: SLF001
 
 
 def _usable(presets: Presets) -> Presets:

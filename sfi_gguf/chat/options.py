@@ -46,7 +46,9 @@ class Options(TypedDict, total=False):
     template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     dense: bool | None
-    overflow: Literal["error", "drop"] | None
+    overflow: Literal["error", "drop", "skim", "parts"] | None
+    skim: bool | None
+    skim_tokens: int | None
 
 
 # Each one's type, lowest and highest value. The sampler takes those that it knows.
@@ -67,11 +69,13 @@ NUMBERS: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 1, _INT32),
     "reasoning_budget": (int, 0, _INT32),
     "logprobs": (int, 0, 100),
+    "skim_tokens": (int, 100, _INT32),
 }
 _TYPES: dict[str, tuple[Any, str]] = {
     "reasoning": (bool, "True or False"),
     "parallel_tool_calls": (bool, "True or False"),
     "stream_calls": (bool, "True or False"),
+    "skim": (bool, "True or False"),
     "dense": (bool, "True or False"),
     "continue_final_message": (bool, "True or False"),
     "logit_bias": (Mapping, "a dict from tokens to numbers"),
@@ -97,7 +101,7 @@ def checked(options: Mapping[str, Any]) -> Options:
         if name in NUMBERS:
             check_number(name, value, *NUMBERS[name])
         elif name == "overflow":
-            check_choice(name, value, ("error", "drop"))
+            check_choice(name, value, ("error", "drop", "skim", "parts"))
         elif not isinstance(value, _TYPES[name][0]):
             raise InputError(f"{name} must be {_TYPES[name][1]}, not {value!r:.60}")
     if "stop" in given:

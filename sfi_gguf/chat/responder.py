@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import cast
 
+from sfi_gguf.chat import pace
 from sfi_gguf.chat.document import N_LARGEST, Document
 from sfi_gguf.chat.events import Message, Result
 from sfi_gguf.chat.options import Options, may_reason
 from sfi_gguf.chat.prompt import overflow
 from sfi_gguf.chat.prompt.template import Prompt, Template
 from sfi_gguf.chat.reply import Channel
-from sfi_gguf.chat.task import ConversationState, Task
+from sfi_gguf.chat.task import ConversationState, Task, View
 from sfi_gguf.chat.turn import Turn
+from sfi_gguf.engine.notes import Notes
 from sfi_gguf.engine.pool import Pool
 from sfi_gguf.engine.prefix import match
 from sfi_gguf.engine.scheduler import Scheduler
-from sfi_gguf.errors import ContextError, InputError
+from sfi_gguf.errors import ContextError, FilesTooLong, InputError, ModelError
 from sfi_gguf.models.presets import Presets
 from sfi_gguf.runtime.weights import Weights
 
@@ -35,6 +38,9 @@ class Responder:
         self.presets = presets
         self.weights = weights
         self.template = template
+        self.notes = pool.store.cache.notes if pool.store.cache else Notes()
+        self.longest_prompt = pool.capacity.n_ctx - overflow.reply_room(pool.capacity)
+        self._pace: pace.Pace | None = None
         self.scheduler = Scheduler(pool, parallel, self._close)
 
     def submit(
@@ -53,6 +59,7 @@ class Responder:
         options: Options,
         state: ConversationState | None = None,
         documents: Sequence[Document] = (),
+        view: View | None = None,
     ) -> Task:
         if not messages:
             raise InputError("there is no message to reply to; send one first")
@@ -61,18 +68,21 @@ class Responder:
         def render(kept: list[Message]) -> Prompt:
             return self._checked(self.render(kept, options, state.today if state else None))
 
+        shown, way = view.messages if view else messages, options.get("overflow", "error")
         try:
-            if options.get("overflow") == "drop":
-                prompt, n_dropped = overflow.drop_oldest(messages, render, self.pool.capacity)
+            if way == "error":
+                prompt, n_dropped = render(shown), 0
             else:
-                prompt, n_dropped = render(messages), 0
+                prompt, n_dropped = overflow.drop_oldest(shown, render, self.pool.capacity)
         except ContextError as error:
-            if len(documents) < 2:
+            if view or not documents:
                 raise
-            raise ContextError(f"{error}. {self._largest(documents)}", error.n_tokens, error.limit) from None
+            raise self._refusal(error, documents, offers=way in ("error", "drop")) from None
         if n_dropped:
             _log.warning("the context is full, so the model no longer sees %d early messages", n_dropped)
-        return Task(prompt=prompt, options=options, messages=messages, documents=documents, n_dropped=n_dropped)
+        return Task(
+            prompt=prompt, options=options, messages=messages, documents=documents, view=view, n_dropped=n_dropped
+        )
 
     def text_task(self, prompt: str | Sequence[int], options: Options) -> Task:
         options = self._with_presets(options)
@@ -104,13 +114,29 @@ class Responder:
     def refuse_huge(self, text: str) -> None:
         overflow.refuse_huge(text, lambda sample: len(self.weights.tokenize(sample, special=False)), self.pool.capacity)
 
-    def _largest(self, documents: Sequence[Document]) -> str:
-        def n_tokens(text: str) -> int:
-            sample = text[:_SAMPLE]
-            return len(self.weights.tokenize(sample, special=False)) * len(text) // max(len(sample), 1)
+    def _refusal(self, error: ContextError, documents: Sequence[Document], *, offers: bool) -> ContextError:
+        message = f"{error}. {self._largest(documents)}" if len(documents) > 1 else str(error)
+        n_in_files = self._about("".join(each.text for each in documents))
+        if not offers or error.n_tokens - n_in_files > max(self.longest_prompt // 2, error.n_tokens // 4):
+            return ContextError(message, error.n_tokens, error.limit)
+        with suppress(ModelError):  # no memory for the trial
+            self._pace = self._pace or pace.measure(self.weights, self.pool)
+        seconds = {"skim": self._pace.skim(), "parts": self._pace.parts(n_in_files)} if self._pace else {}
+        skim, parts = (f" in about {pace.spoken(seconds[way])}" if seconds else "" for way in ("skim", "parts"))
+        message += (
+            f'. --skim (overflow="skim") answers from the passages that a search finds{skim}, '
+            f'and --whole (overflow="parts") from notes on all of it{parts}'
+        )
+        return FilesTooLong(message, error.n_tokens, error.limit, seconds)
 
+    def _about(self, text: str) -> int:
+        """Its tokens, by a sample."""
+        sample = text[:_SAMPLE]
+        return len(self.weights.tokenize(sample, special=False)) * len(text) // max(len(sample), 1)
+
+    def _largest(self, documents: Sequence[Document]) -> str:
         longest = sorted(documents, key=lambda each: -len(each.text.encode(errors="replace")))[: 2 * N_LARGEST]
-        largest = sorted(((n_tokens(each.text), each.name) for each in longest), reverse=True)[:N_LARGEST]
+        largest = sorted(((self._about(each.text), each.name) for each in longest), reverse=True)[:N_LARGEST]
         listed = ", ".join(f"{name} {n:,}" for n, name in largest)
         return f"The largest of the {len(documents):,} files, in tokens: {listed}"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,28 @@ _WEAKEST = 0.1  # of the first source's score
 _REACH = 200  # characters by which a passage may grow at each end
 _BREAKS = [re.compile(pattern) for pattern in (r"\n\n|[.!?][\"”’)]*\s|[。！？]", r"\n", r"\s")]
 _PASTED, _QUESTION = 1000, 500  # characters: the least for a message to count as a document, and the most for its end
+
+
+@dataclass(frozen=True, kw_only=True)
+class Excerpt(Document):
+    """Some lines of a file, or of one of its pages."""
+
+    page: int | None = None
+
+    @property
+    def place(self) -> str:
+        return str(Source(self.name, self.page, (self.first_line, self.first_line + self.text.count("\n")), ""))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Note(Excerpt):
+    """What the model wrote about the place that is its `name`. `origin` is where it looked most as it did."""
+
+    origin: Source | None = None
+
+    @property
+    def place(self) -> str:
+        return self.name
 
 
 class _Place(NamedTuple):
@@ -72,7 +95,7 @@ class SourceFinder:
             source, rows = self._passage(scores, range(max(last + 1 - _WINDOW, 0), min(last + 1, len(scores))))
             scores[rows.start : rows.stop] = 0
             found.append(source)
-        return tuple(found)
+        return tuple(dict.fromkeys(found))
 
     def _passage(self, scores: np.ndarray, window: range) -> tuple[Source, range]:
         top = window.start + int(scores[window.start : window.stop].argmax())
@@ -90,7 +113,10 @@ class SourceFinder:
         page, low, high = _page_round(text, character_at(top))
         start, end = _widened(text, character_at(core[0]), character_at(core[-1] + 1), low, high)
         line = place.document.first_line + text.count("\n", 0, start)
+        page = place.document.page if isinstance(place.document, Excerpt) else page
         source = Source(place.document.name, page, (line, line + text.count("\n", start, end)), text[start:end])
+        if isinstance(place.document, Note) and place.document.origin:
+            source = place.document.origin
         rows = self._rows_of(byte_at(start), byte_at(end))
         return source, range(min(rows.start, top), max(rows.stop, top + 1))
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import datetime
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sfi_gguf.atomic import write_atomic
 from sfi_gguf.chat.attachments import Attachments
 from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.messages import checked_messages
+from sfi_gguf.chat.task import Picked
 from sfi_gguf.errors import InputError, StateError
 
 FORMAT = "sfi-gguf-conversation"
@@ -28,6 +29,8 @@ class Saved(NamedTuple):
     date: datetime.date | None = None  # that the chat template sees
     documents: Sequence[Document] = ()  # that are attached to the messages
     tools: Sequence[Any] = ()
+    overflow: Literal["skim", "parts"] | None = None  # if the last reply did not see its files whole
+    picked: Mapping[str, Picked] = {}
 
 
 def kv_path(path: str | os.PathLike[str]) -> Path:
@@ -40,6 +43,8 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     content |= {"date": saved.date.isoformat()} if saved.date else {}
     content |= {"tools": saved.tools} if saved.tools else {}
     content |= {"attachments": places} if (places := _places(saved)) else {}
+    content |= {"overflow": saved.overflow} if saved.overflow else {}
+    content |= {"skimmed": {key: each._asdict() for key, each in saved.picked.items()}} if saved.picked else {}
     content |= {"messages": saved.messages}
     try:
         text = json.dumps(content, ensure_ascii=False, indent=1)
@@ -78,7 +83,8 @@ def read(path: str | os.PathLike[str]) -> Saved:
     messages, model, tools = content["messages"], content.get("model"), content.get("tools")
     documents = list(_documents(content.get("attachments"), messages))
     model, tools = model if isinstance(model, str) else None, tools if isinstance(tools, list) else ()
-    return Saved(messages, model, _date(content.get("date")), documents, tools)
+    overflow = content.get("overflow") if content.get("overflow") in ("skim", "parts") else None
+    return Saved(messages, model, _date(content.get("date")), documents, tools, overflow, _picked(content))
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -114,6 +120,15 @@ def _documents(places: object, messages: list[Message]) -> Iterator[Document]:
             text = messages[place["message"]]["content"][place["start"] : place["start"] + place["length"]]
             if isinstance(text, str) and isinstance(place["name"], str) and isinstance(place["first_line"], int):
                 yield Document(place["name"], text, first_line=place["first_line"])
+
+
+def _picked(content: dict[str, Any]) -> dict[str, Picked]:
+    """Without them, the next skim only has more to read."""
+    try:
+        picked = {key: Picked(**each) for key, each in content["skimmed"].items()}
+        return {key: each._replace(passages=[*map(int, each.passages)]) for key, each in picked.items()}
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
+        return {}
 
 
 def _date(text: object) -> datetime.date | None:

@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from sfi_gguf.chat.document import Document
-from sfi_gguf.chat.events import Message
+from sfi_gguf.chat.events import Coverage, Message
 from sfi_gguf.chat.marks import marks_of, texts_of
 from sfi_gguf.chat.messages import joined
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.prompt.template import Prompt
+
+
+class Picked(NamedTuple):
+    """The passages that a skim chose for one message."""
+
+    passages: list[int]
+    n_tokens: int  # that they could have
+    starts_over: bool = False  # the context was full, so those of earlier messages are no longer shown
+
+
+class View(NamedTuple):
+    """What the model is shown in place of a chat's messages."""
+
+    messages: list[Message]
+    documents: Sequence[Document] = ()  # that are in these, for sources
+    coverage: Coverage | None = None
 
 
 @dataclass(eq=False)
@@ -21,6 +38,8 @@ class ConversationState:
 
     saved_kv: Path | None = None
     today: date | None = None  # templates put the date before the document, so a chat keeps that of its first turn
+    picked: dict[str, Picked] = field(default_factory=dict)  # by `Asked.key`
+    way: Literal["skim", "parts"] | None = None  # of the last reply's `Coverage`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +50,7 @@ class Task:
     options: Options
     messages: Sequence[Message] = ()
     documents: Sequence[Document] = ()  # that are in the messages
+    view: View | None = None
     only_reads: bool = False
     n_dropped: int = 0
 

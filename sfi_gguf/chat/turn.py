@@ -62,7 +62,8 @@ class Turn:
 
     def start(self, admission: Admission) -> range:
         prompt, task = admission.prompt, self._task
-        self._sources = SourceFinder(prompt, self._weights, task.documents or pasted(task.messages))
+        documents = task.view.documents if task.view else task.documents or pasted(task.messages)
+        self._sources = SourceFinder(prompt, self._weights, documents)
         self._forecast = Forecast(admission.n_cached, len(prompt), admission.sparse)
         self._admission, self._prompt_seconds = admission, admission.seconds
         self.channel.put(Progress(0, len(prompt) - admission.n_cached))
@@ -134,6 +135,7 @@ class Turn:
             reply_seconds=self._last - self._first if self._n_written > 1 else 0.0,
             dropped_messages=task.n_dropped,
             sfi=stats,
+            coverage=task.view.coverage if task.view else None,
             stop=writer.stop,
             logprobs=tuple(piece for piece in self._pieces if isinstance(piece, Logprob)),
             divergence=self._divergence(admission),

@@ -33,6 +33,15 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--once", action="store_true", help="answer once with no QUESTION: all piped input is the message")
     add("-f", "--file", type=lambda names: text(names).split("\0"), action="append", default=[], metavar="PATH",
         help="attach files, folders or patterns; - is stdin")  # fmt: skip
+    add("--exclude", type=text, action="append", default=[], metavar="PATTERN",
+        help="leave files out of folders and patterns, as a line of .gitignore does")  # fmt: skip
+    way = parser.add_mutually_exclusive_group().add_argument
+    way("--skim", dest="overflow", action="store_const", const="skim",
+        help="answer soon, from the passages of long files that a search finds")  # fmt: skip
+    way("--whole", dest="overflow", action="store_const", const="parts",
+        help="read files that do not fit in parts, and answer from notes")  # fmt: skip
+    add("--skim-tokens", type=options.int_between(100, 2**31 - 1), metavar="N",
+        help="of passages for each question (default: 2000)")  # fmt: skip
     add("--encoding", type=text, metavar="NAME", help="of attached plain text, such as cp1250 (default: a guess)")
     add(
         "--schema", type=text, metavar="JSON", help="replies are JSON that follows this schema, or the one in this file"
@@ -61,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
     # Everything that a typo can spoil comes before a download, and before the model is loaded.
     question, schema = _question(args), args.schema and _schema(args.schema)
-    documents = read_files(map(Matches, args.file), encoding=args.encoding)
+    documents = read_files(map(Matches, args.file), encoding=args.encoding, exclude=args.exclude)
     if ["-"] not in args.file and (args.words or ((args.prompt or args.once) and not args.file)):
         documents += stdin.piped_document(args.encoding, wait=not args.prompt)
     if args.once and not (question or documents):
@@ -85,13 +94,14 @@ def run(args: argparse.Namespace) -> int:
     from sfi_gguf.cli.repl.session import Session
 
     defaults = reply_options(args)
-    defaults.update({"overflow": "drop", "dense": args.attention == "dense", "json_schema": schema})
+    defaults.update({"dense": args.attention == "dense", "json_schema": schema})
+    defaults.update({"overflow": args.overflow or "drop", "skim_tokens": args.skim_tokens})
     keeper = None if args.no_history else Keeper(args, once=once)
     settings = {"plain": args.plain or bool(args.schema), "stock": args.attention == "stock", "encoding": args.encoding}
     with (
         _leaving_on_signals(),
         closing(Models(args, name)) as models,
-        closing(Session(models, defaults, keeper, **settings)) as session,
+        closing(Session(models, defaults, keeper, exclude=args.exclude, **settings)) as session,
     ):
         if earlier:
             session.load(earlier)

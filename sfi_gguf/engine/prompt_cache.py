@@ -13,6 +13,7 @@ from typing import NamedTuple
 from sfi_gguf.atomic import remove_abandoned
 from sfi_gguf.engine import kv_file
 from sfi_gguf.engine.context import Context
+from sfi_gguf.engine.notes import Notes
 from sfi_gguf.engine.prefix import common_length
 from sfi_gguf.engine.runner import Cancel
 from sfi_gguf.policy.reading import CHUNK
@@ -41,6 +42,7 @@ class PromptCache:
         self._max_bytes = max_bytes
         self._indexes: dict[Path, kv_file.KvFile | None] = {}
         self._warned = False
+        self.notes = Notes(self._folder, only_reads=not max_bytes)
 
     def entries(self) -> list[Entry]:
         """The most recently used first. One that cannot be read has no model and no tokens."""
@@ -59,6 +61,7 @@ class PromptCache:
     def clear(self) -> int:
         """Returns the bytes freed."""
         self.tidy()
+        self.notes.forget(None)
         return sum(entry.n_bytes for entry in self.entries() if self.remove(entry.path))
 
     def tidy(self) -> None:
@@ -68,11 +71,14 @@ class PromptCache:
     def marks(self) -> frozenset[str]:
         """Of all entries."""
         self.entries()
-        return frozenset(mark for found in self._indexes.values() if found for mark in found.marks or ())
+        return self.notes.marks().union(*(found.marks or () for found in self._indexes.values() if found))
 
     def forget(self, marks: frozenset[str]) -> None:
         """Removes the entries that have one of these marks, and those that do not say what they hold."""
-        for entry in self.entries() if marks else ():
+        if not marks:
+            return
+        self.notes.forget(marks)
+        for entry in self.entries():
             found = self._indexes[entry.path]
             may_hold = found is None or found.marks is None or not marks.isdisjoint(found.marks)
             if may_hold and not self.remove(entry.path) and entry.path.exists():

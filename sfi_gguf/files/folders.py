@@ -9,8 +9,9 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,35 @@ _WILD = re.compile(r"[*?[]")
 _Pattern = tuple[str, ...]  # a part for each level of folders. With none left, everything below matches
 
 
-def files_of(name: str, skipped: Counter[str]) -> list[str] | None:
+class Excluded:
+    """Patterns as in a .gitignore. One with a slash counts from the folder that was named, or as the path was typed."""
+
+    def __init__(self, patterns: str | Iterable[str] = ()) -> None:
+        self._patterns = []
+        for each in patterns if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]:
+            from dulwich.ignore import Pattern
+
+            try:
+                self._patterns.append(Pattern(os.fsencode(each.replace(os.sep, "/").removeprefix("./"))))
+            except Exception:
+                raise InputError(
+                    f"{each!r:.60} is no pattern to exclude; give one such as '*.lock' or tests/"
+                ) from None
+
+    def has(self, path: str, is_folder: bool, top: str = ".") -> bool:
+        """Also if it has a folder on the way from `top`."""
+        if not self._patterns:
+            return False
+        parts, n_top = Path(path).parts, len(Path(top).parts)
+        for end in range(n_top + 1, len(parts) + 1):
+            names = [os.fsencode("/".join(parts[start:end])) for start in {0, n_top}]
+            found = (p for p in self._patterns[::-1] for n in names if p.matches(n, is_folder or end < len(parts)))
+            if (last := next(found, None)) and last.is_exclude:
+                return True
+        return False
+
+
+def files_of(name: str, skipped: Counter[str], excluded: Excluded | None = None) -> list[str] | None:
     """None if `name` is neither a folder nor a pattern. `skipped` counts what is left out, by its kind."""
     if os.path.isdir(name):
         folder, pattern = name, _Pattern()
@@ -41,7 +70,8 @@ def files_of(name: str, skipped: Counter[str]) -> list[str] | None:
     from sfi_gguf.files.ignore import Rules
 
     real = Path(os.path.realpath(folder))
-    found = _walk(str(Path(folder)), real, {pattern}, Rules.of(real), skipped, 0)
+    is_excluded = partial((excluded or Excluded()).has, top=folder)
+    found = _walk(str(Path(folder)), real, {pattern}, Rules.of(real), is_excluded, skipped, 0)
     files = list(itertools.islice(found, MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise InputError(f"{name} has over {MAX_FILES:,} files; give a part of it, or a pattern such as docs/*.md")
@@ -58,7 +88,13 @@ def _after(name: str, pattern: _Pattern) -> Iterator[_Pattern]:
 
 
 def _walk(
-    name: str, real: Path, patterns: set[_Pattern], rules: Rules, skipped: Counter[str], depth: int
+    name: str,
+    real: Path,
+    patterns: set[_Pattern],
+    rules: Rules,
+    is_excluded: Callable[[str, bool], bool],
+    skipped: Counter[str],
+    depth: int,
 ) -> Iterator[str]:
     """No link is followed. What one leads to is either outside, or is found under its own name."""
     if depth > MAX_DEPTH:
@@ -78,12 +114,14 @@ def _walk(
             continue
         if entry.name.startswith("."):
             skipped["hidden"] += 1
+        elif is_excluded(entry.path, is_folder):
+            skipped["excluded"] += 1
         elif rules.ignore(path, is_folder):
             skipped["in .gitignore"] += 1
         elif entry.is_symlink() or (is_folder and Path(os.path.realpath(path)) != path):  # or a junction
             skipped["linked"] += 1
         elif is_folder:
-            yield from _walk(shown, path, rests, rules.inside(path), skipped, depth + 1)
+            yield from _walk(shown, path, rests, rules.inside(path), is_excluded, skipped, depth + 1)
         elif entry.is_file():
             yield shown
         else:

@@ -122,7 +122,8 @@ def extras(result: Result) -> Json:
     """Our own fields, in every protocol."""
     names = ("finish_reason", "prompt_seconds", "prompt_speed", "reply_seconds", "reply_speed")
     statistics = {name: getattr(result, name) for name in names} | dataclasses.asdict(result.sfi)
-    return {"sfi": statistics, "sources": [dataclasses.asdict(source) for source in result.sources]}
+    coverage = {"coverage": dataclasses.asdict(result.coverage)} if result.coverage else {}
+    return {"sfi": statistics, "sources": [dataclasses.asdict(source) for source in result.sources], **coverage}
 
 
 def timings(result: Result) -> Json:

@@ -70,14 +70,14 @@ def drop_oldest(
         return cuts[min(bisect.bisect_left(cuts, True, key=lambda tail: length(head, tail) <= most), len(cuts) - 1)]
 
     head = tail = 0
-    if length(0, 0) > capacity.n_ctx - _reply_room(capacity):
+    if length(0, 0) > capacity.n_ctx - reply_room(capacity):
         has_subject = len(turns) > 1 and sizes[0] == max(sizes) > capacity.n_ctx
         if has_subject and length(turns[1], turns[-1]) < capacity.n_ctx - _LEAST_ROOM:
             head = turns[1]
             tail = cut(head, capacity.n_ctx - length(n_system + 1, len(messages)))
         else:
             head, tail = n_system, cut(n_system, capacity.n_ctx)
-    if max(head, tail) >= turns[-1] and length(head, tail) > capacity.n_ctx - _reply_room(capacity):
+    if max(head, tail) >= turns[-1] and length(head, tail) > capacity.n_ctx - reply_room(capacity):
         kept = [*messages[:head], *messages[max(head, tail) :]]
         if shortened := _drop_results(kept, render, capacity):
             return shortened[0], tail - head + shortened[1]
@@ -116,7 +116,7 @@ def _drop_results(
 
     def fits(cut: tuple[int, int]) -> bool:
         prompt = rendered(cut)
-        return isinstance(prompt, Prompt) and len(prompt.tokens) <= capacity.n_ctx - _reply_room(capacity)
+        return isinstance(prompt, Prompt) and len(prompt.tokens) <= capacity.n_ctx - reply_room(capacity)
 
     cuts = [*((first, end) for end in places(messages)), *((gone, last) for gone in places(noted))]
     gone, end = cut = cuts[min(bisect.bisect_left(cuts, True, key=fits), len(cuts) - 1)]
@@ -129,5 +129,5 @@ def _offsets(messages: Sequence[Message]) -> list[int]:
     return list(itertools.accumulate((len(str(message).encode()) for message in messages), initial=0))
 
 
-def _reply_room(capacity: Capacity) -> int:
+def reply_room(capacity: Capacity) -> int:
     return min(REPLY_ROOM, capacity.n_ctx // 4)

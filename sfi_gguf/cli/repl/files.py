@@ -26,7 +26,8 @@ def attach_mentioned(session: Session, entry: str) -> str:
     if missing:
         note(f"there is no file {missing[0]:.80}, so it is sent as it is")
     had = set(session.conversation_documents())
-    if documents := session.attach([each for each in read_files(found, encoding=session.encoding) if each not in had]):
+    named = read_files(found, encoding=session.encoding, exclude=session.exclude)
+    if documents := session.attach([each for each in named if each not in had]):
         note(f"attached {transcript.names(documents)}")
     return message
 
@@ -64,4 +65,4 @@ def show_sources(session: Session, _: str) -> None:
 
 
 def _attach(session: Session, names: list[str]) -> None:
-    announce(session.attach(read_files(names, encoding=session.encoding)))
+    announce(session.attach(read_files(names, encoding=session.encoding, exclude=session.exclude)))

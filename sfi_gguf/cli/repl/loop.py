@@ -26,9 +26,13 @@ def converse(session: Session, question: str) -> None:
         _attempt(session, question, is_message=True)
     can_draw = sys.platform != "win32" or sys.stderr.isatty()  # there, a prompt needs a console
     try:
-        for entry, is_quoted in typed_entries(session.keeper) if can_draw else piped_entries():
+        entries = typed_entries(session.keeper) if can_draw else piped_entries()
+        while True:
+            with session.waiting():
+                if not (typed := next(entries, None)):
+                    break
             print(file=sys.stderr)
-            _attempt(session, entry, is_message=is_quoted)
+            _attempt(session, typed[0], is_message=typed[1])
     except slash.Leave:
         pass
     if session.keeper and session.keeper.has_saved:

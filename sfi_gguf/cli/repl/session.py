@@ -3,27 +3,39 @@
 import os
 import random
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
+from sfi_gguf.chat import storage
 from sfi_gguf.chat.conversation import Conversation
 from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Result, Source
 from sfi_gguf.chat.options import Options
+from sfi_gguf.chat.pace import SKIM_TOKENS
 from sfi_gguf.chat.reply import Reply
+from sfi_gguf.cli.repl.background import Background
 from sfi_gguf.cli.repl.keeper import Keeper
 from sfi_gguf.cli.repl.models import Models
-from sfi_gguf.cli.repl.turn import ReadingBar, show_reply
+from sfi_gguf.cli.repl.turn import ReadingBar, ask_for_way, show_reply
 from sfi_gguf.cli.terminal import note
-from sfi_gguf.errors import ContextError, InputError
+from sfi_gguf.errors import ContextError, FilesTooLong, InputError
 
 
 class Session:
     def __init__(
-        self, models: Models, options: Options, keeper: Keeper | None, *, plain: bool, stock: bool, encoding: str | None
+        self,
+        models: Models,
+        options: Options,
+        keeper: Keeper | None,
+        *,
+        plain: bool,
+        stock: bool,
+        encoding: str | None,
+        exclude: list[str],
     ) -> None:
         self.conversation = Conversation(models.current, **options)
-        self.encoding = encoding
+        self.encoding, self.exclude = encoding, exclude
         self.listed_chats: list[Path] = []  # as /chats last numbered them
         self._models = models
         self.documents: list[Document] = []  # for the next message
@@ -34,6 +46,9 @@ class Session:
         self._seed = 0
         self._last: Result | None = None
         self._last_was_dense = False
+        self._first_way = options.get("overflow")  # as the flags gave it
+        self._background = Background()
+        self._reads_on = False  # whether the last reply skimmed files that fit
 
     @property
     def options(self) -> Options:
@@ -83,11 +98,18 @@ class Session:
     def ask(self, text: str) -> Result:
         n_messages = len(self.conversation.messages)
         seed = self._draw_seed()
-        if not text and len(self.documents) == 1:  # as llama.cpp's -f, the file is the prompt, with nothing after it
-            text = self.documents.pop().text
+        if not text and len(self.documents) == 1 and self.options.get("overflow") == "drop":
+            # As llama.cpp's -f, the file is the prompt, with nothing after it. One that is too long stays a file.
+            file = self.documents.pop()
+            try:
+                return self.ask(file.text)
+            except ContextError:
+                self.documents = [file]
         try:
             result = self._run(
-                lambda bar: self.conversation.stream(text, files=self.documents, on_progress=bar, seed=seed)
+                lambda bar: self.conversation.stream(
+                    text, files=self.documents, on_progress=bar, seed=seed, skim=self._skims(self.documents)
+                )
             )
         except ContextError:
             self.documents = []  # or no message would ever fit
@@ -113,7 +135,8 @@ class Session:
     def resume(self) -> None:
         if not any(message["role"] == "assistant" for message in self.conversation.messages[-1:]):
             raise InputError("there is no reply to go on with yet")
-        self._run(lambda bar: self.conversation.resume(on_progress=bar))
+        skim = self._reads_on and self.options.get("overflow") == "skim"  # as the reply began
+        self._run(lambda bar: self.conversation.resume(on_progress=bar, skim=skim))
 
     def regenerate(self) -> None:
         """After a change of attention the seed stays, so that any difference is the attention's."""
@@ -121,7 +144,7 @@ class Session:
             raise InputError("there is no reply to write again yet")
         earlier = self._last if self._last_was_dense != bool(self.options.get("dense")) else None
         seed = self._seed if earlier else self._draw_seed()
-        result = self._run(lambda bar: self.conversation.regenerate(on_progress=bar, seed=seed))
+        result = self._run(lambda bar: self.conversation.regenerate(on_progress=bar, seed=seed, skim=self._skims([])))
         if earlier and "cancelled" not in (earlier.finish_reason, result.finish_reason):
             note(_comparison(earlier, result, "SFI" if self._last_was_dense else "dense attention"))
 
@@ -138,20 +161,24 @@ class Session:
         del self.conversation.messages[int(bool(self.system)) :]
         self.documents = []
         self._last = None
+        self.set_way(self._first_way)
         if self.keeper:
             self.keeper.restart()
 
     def load(self, path: Path) -> None:
         options: Options = {**self.options, "tool_choice": "none"}  # a program's chat may have tools, but we run none
         options.pop("tools", None)
+        way = storage.read(path).overflow if self._first_way == "drop" else None
         earlier, self.conversation = self.conversation, Conversation.load(path, self.conversation.model, **options)
         earlier.close()
+        self.set_way(way or self._first_way)
         self._last = None
         if self.keeper:
             self.keeper.reopen(path, self.conversation)
 
     def switch_model(self, name: str) -> None:
         messages, documents = self.conversation.messages, self.conversation_documents()
+        self._background.close()
         try:
             self._models.switch(name)
         finally:
@@ -160,6 +187,15 @@ class Session:
                 self._last = None
         if any(message["role"] == "user" for message in messages):
             self.keep()
+
+    def set_way(self, way: Any) -> None:
+        """An `overflow`: what to do about long files."""
+        self.options["overflow"], self._reads_on = way, False
+        self._background.close()
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """For the time that the user takes over the next entry."""
+        return self._background.reading(self.conversation) if self._reads_on else nullcontext()
 
     def keep(self) -> None:
         if self.keeper:
@@ -170,6 +206,7 @@ class Session:
             self.keeper.forget(texts, self.conversation)
 
     def close(self) -> None:
+        self._background.close()
         if self.keeper:
             with suppress(KeyboardInterrupt):  # the messages are saved, and the KV is only to save time
                 self.keeper.leave(self.conversation)
@@ -180,16 +217,39 @@ class Session:
         self._seed = random.randrange(2**31) if seed is None else seed
         return self._seed
 
+    def _skims(self, pending: list[Document]) -> bool:
+        """Whether files that fit are skimmed for this reply: only until nearly all of them has been read."""
+        is_read = self._last and not self._last.coverage and not (pending or self._reads_on)
+        if self.options.get("overflow") != "skim" or is_read or not (pending or self.conversation_documents()):
+            return False
+        n_unread, was_reading = self._background.n_unread(self.conversation, pending), self._reads_on
+        self._reads_on = (n_unread or 0) > (self.options.get("skim_tokens") or SKIM_TOKENS)
+        if was_reading and n_unread and not self._reads_on:
+            note("answers now come from the whole text")
+        return self._reads_on or n_unread is None
+
     def _run(self, start: Callable[[ReadingBar], Reply]) -> Result:
+        try:
+            return self._show(start)
+        except FilesTooLong as error:
+            if not (way := ask_for_way(error)):
+                raise
+        self.set_way(way)
+        return self._show(start)
+
+    def _show(self, start: Callable[[ReadingBar], Reply]) -> Result:
         before = list(self.conversation.messages)
         dense = bool(self.options.get("dense"))
-        bar, n_ctx = ReadingBar(), self.conversation.model.n_ctx
-        has_files = bool(self.documents or self.conversation_documents())
+        has_files, n_ctx = bool(self.documents or self.conversation_documents()), self.conversation.model.n_ctx
+        bar = ReadingBar(offers_skim=has_files and self.options.get("overflow") == "drop")
         try:
             result = show_reply(start(bar), bar, n_ctx, plain=self._plain, dense=dense, sources=has_files)
         finally:  # also when the window closes in the middle of a reply
             if self.conversation.messages != before:
                 self.keep()
+        if result.prompt_tokens and not result.coverage:
+            self._reads_on = False
+            self._background.close()  # the chat has all that it had read
         self.was_stopped = result.finish_reason == "cancelled"
         if result.text or result.reasoning:
             self._last, self._last_was_dense = result, dense

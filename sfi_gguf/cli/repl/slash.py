@@ -91,6 +91,18 @@ def _attention(session: Session, argument: str) -> None:
         note("what was read or written sparsely, as most of a long chat is, will first be read again")
 
 
+def _skim(session: Session, argument: str) -> None:
+    on = _switch(argument, session.options.get("overflow") == "skim", "on", "off")
+    session.set_way("skim" if on else "drop")
+    note("long files are skimmed: answers come from the passages that a search finds" if on else "skimming is off")
+
+
+def _whole(session: Session, argument: str) -> None:
+    on = _switch(argument, session.options.get("overflow") == "parts", "on", "off")
+    session.set_way("parts" if on else "drop")
+    note("files that do not fit are read in parts, for each question" if on else "reading in parts is off")
+
+
 def _set(session: Session, argument: str) -> None:
     name, _, value = argument.removeprefix("parameter").strip().partition(" ")
     name, value = name.lstrip("-").replace("-", "_"), value.strip()
@@ -132,6 +144,8 @@ COMMANDS = {
     "/read": Command("FILE ...", "attach files, folders or patterns to the next message", files.read),
     "/files": Command("[clear]", "list the files with their tokens, or drop those not yet sent", files.list_files),
     "/sources": Command("", "show the passages where the model looked for its last reply", files.show_sources),
+    "/skim": Command("[on|off]", "answer from the passages of long files that a search finds", _skim),
+    "/whole": Command("[on|off]", "read files that do not fit in parts, and answer from notes", _whole),
     "/regen": Command("", "write the last reply again", lambda session, _: session.regenerate()),
     "/continue": Command("", "go on with a reply that was stopped", lambda session, _: session.resume()),
     "/edit": Command("[TEXT]", "change the last message, in your editor or to TEXT, and ask again", chats.edit),

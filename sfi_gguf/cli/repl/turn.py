@@ -9,11 +9,14 @@ from typing import Any
 from tqdm import tqdm
 
 from sfi_gguf.chat.events import Reasoning, Result, Text
+from sfi_gguf.chat.pace import spoken
 from sfi_gguf.chat.reply import Reply
 from sfi_gguf.cli.repl.screen import PlainText, StyledText
-from sfi_gguf.cli.terminal import new_bar, note, styled_console
+from sfi_gguf.cli.terminal import new_bar, note, styled_console, tell, warn
+from sfi_gguf.errors import FilesTooLong
 
 _WORTH_A_BAR = 128  # tokens
+_WORTH_A_SKIM = 120  # seconds
 _ENDINGS = {
     "length": "the reply reached the -n limit",
     "context": "the context is full, so the reply is cut short; a larger -c holds more",
@@ -24,8 +27,9 @@ _ENDINGS = {
 class ReadingBar:
     """A reply's `on_progress`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, offers_skim: bool = False) -> None:
         self.reply: Reply | None = None
+        self._offers_skim = offers_skim
         self._bar: Any = None
 
     def __call__(self, done: int, total: int) -> None:
@@ -39,11 +43,27 @@ class ReadingBar:
         elif done and self._bar is not None:
             if self.reply and self.reply.seconds_left is not None:
                 self._bar.set_description_str(f"{tqdm.format_interval(self.reply.seconds_left)} left", False)
+                if self._offers_skim and self.reply.seconds_left > _WORTH_A_SKIM:
+                    self._offers_skim = False
+                    self._bar.clear()
+                    note(f"this takes about {spoken(self.reply.seconds_left)}; --skim, or Ctrl-C and /skim, is sooner")
             self._bar.update(done - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            self._bar = self._bar.close()
+
+
+def ask_for_way(error: FilesTooLong) -> str | None:
+    """The `overflow` that the user chooses. None without a terminal, or if they want neither."""
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return None
+    skim, parts = (f", about {spoken(error.seconds[way])}" if error.seconds else "" for way in ("skim", "parts"))
+    warn(str(error).partition(";")[0])
+    tell(f"  s  skim: answer from the passages that a search finds{skim}")
+    tell(f"  w  whole: read it in parts, and answer from notes{parts} for each question")
+    print("Which? [s/w, or Enter for neither] ", end="", file=sys.stderr, flush=True)
+    return {"s": "skim", "w": "parts"}.get(sys.stdin.readline().strip().lower()[:1])
 
 
 def show_reply(reply: Reply, bar: ReadingBar, n_ctx: int, *, plain: bool, dense: bool, sources: bool) -> Result:
@@ -65,6 +85,8 @@ def show_reply(reply: Reply, bar: ReadingBar, n_ctx: int, *, plain: bool, dense:
         return result
     if result.finish_reason in _ENDINGS:
         note(_ENDINGS[result.finish_reason])
+    if result.coverage:
+        note(str(result.coverage))
     if sources and result.sources:
         note(f"looked at {', '.join(dict.fromkeys(map(str, result.sources)))}")
     note(statistics(result, n_ctx, dense=dense))

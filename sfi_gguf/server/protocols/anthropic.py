@@ -126,7 +126,7 @@ class OutputConfig(BaseModel):
     format: JsonSchema | None = None
 
 
-class MessagesRequest(shared.Sampling, shared.Thinking):
+class MessagesRequest(shared.Sampling, shared.Thinking, shared.Overflow):
     lacking = {"mcp_servers": ([],), "container": ()}
 
     messages: Items[Turn]
@@ -160,7 +160,7 @@ class MessagesRequest(shared.Sampling, shared.Thinking):
         log_ignored("tool", [tool.name for tool in self.tools if tool.input_schema is None])
         only = [choice.name] if choice.type == "tool" else None
         options |= shared.tool_options(tools, _MODES[choice.type], not choice.disable_parallel_tool_use, only)
-        return Ask(options=options, messages=messages, documents=files.documents)
+        return Ask(options=self.with_overflow(options), messages=messages, documents=files.documents)
 
 
 class MessagesAnswer(BlockAnswer):

@@ -106,7 +106,7 @@ class CompletionRequest(ReplyRequest):
         )
 
 
-class ChatRequest(ReplyRequest, shared.Thinking):
+class ChatRequest(ReplyRequest, shared.Thinking, shared.Overflow):
     messages: Items[Json]
     tools: Items[Json] = []
     tool_choice: shared.Mode | NamedTool | AllowedChoice = "auto"
@@ -124,7 +124,7 @@ class ChatRequest(ReplyRequest, shared.Thinking):
         options["continue_final_message"] = self.continue_final_message
         files = media.Files()
         messages = [_with_files_read(each, files, is_last=each is self.messages[-1]) for each in self.messages]
-        return Ask(options=options, messages=messages, documents=files.documents, n=self.n)
+        return Ask(options=self.with_overflow(options), messages=messages, documents=files.documents, n=self.n)
 
     def _tool_options(self) -> Json:
         choice, parallel = self.tool_choice, self.parallel_tool_calls

@@ -49,7 +49,7 @@ class AllowedFunctions(BaseModel):
     tools: Items[NamedFunction]
 
 
-class ResponsesRequest(shared.Sampling, shared.Thinking):
+class ResponsesRequest(shared.Sampling, shared.Thinking, shared.Overflow):
     lacking = {"background": (False,), "conversation": (), "prompt": (), "top_logprobs": (0,)}
 
     input: str | Items[Item] = []
@@ -71,6 +71,7 @@ class ResponsesRequest(shared.Sampling, shared.Thinking):
             options["json_schema"] = self.text.format.constraint()
         if self.truncation == "auto":
             options["overflow"] = "drop"
+        options = self.with_overflow(options)
         tools, choice, parallel = toolbox.functions, self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, str):
             return options | shared.tool_options(tools, choice, parallel)

@@ -116,6 +116,17 @@ class Thinking(Body):
         return options | {"template_kwargs": variables or None}
 
 
+class Overflow(Body):
+    """For the protocols whose messages can have files."""
+
+    overflow: Literal["error", "drop", "skim", "parts"] | None = Field(None, description="For a prompt too long.")
+    skim: bool | None = Field(None, description="Skim the files even if they fit.")
+    skim_tokens: int | None = None
+
+    def with_overflow(self, options: Json) -> Json:
+        return options | self.model_dump(include={"overflow", "skim", "skim_tokens"}, exclude_none=True)
+
+
 def plain_defaults(defaults: Mapping[str, Any]) -> Json:
     """Those of the server's defaults that a plain completion can use."""
     return {name: value for name, value in defaults.items() if name not in _CHAT_ONLY and value is not None}

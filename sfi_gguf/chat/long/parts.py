@@ -1,0 +1,160 @@
+"""Reads files part after part, with notes for the question. The reply is written from the notes."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from sfi_gguf.chat.events import Coverage, Source
+from sfi_gguf.chat.long.aside import Aside
+from sfi_gguf.chat.long.passages import cut, excerpts
+from sfi_gguf.chat.long.shelf import Shelf, quoted
+from sfi_gguf.chat.marks import marks_of, texts_of
+from sfi_gguf.chat.pace import PART_TOKENS
+from sfi_gguf.chat.reply import Progress
+from sfi_gguf.chat.sources import Excerpt, Note
+from sfi_gguf.chat.task import View
+from sfi_gguf.errors import ContextError
+
+_log = logging.getLogger("sfi_gguf")
+_TAKE = (
+    "--- End of this part ---\n\nThat is one part of a longer text. From this part alone, write short notes with all "
+    "that helps to answer the request below. If nothing does, write only: None.\n\nRequest: {}"
+)
+_MERGE = (
+    "--- End of notes ---\n\nMerge these notes into one shorter list. "
+    "Keep every fact that helps to answer the request below.\n\nRequest: {}"
+)
+_HEAD = (
+    "The attached text is long, so here are notes on all of its parts, in order. Answer from all the notes together."
+)
+_NOTHING = "No part has anything on this."
+_NONE = re.compile(r"\W*(?:none\W*)?", re.IGNORECASE)
+_FRAME = 200  # tokens, for the texts above
+_BATCH = 256  # passages that are counted at once
+
+
+class Parts:
+    """One question's reading. `room` is the tokens that its notes may have in the end."""
+
+    def __init__(self, aside: Aside, shelf: Shelf, room: int) -> None:
+        self._aside, self._shelf, self._room = aside, shelf, room
+        self._request = shelf.request or "Summarise the text."
+        if exchange := shelf.exchange:
+            self._request += "\n(It follows the question {!r}, whose answer began {!r}.)".format(*exchange)
+        free = aside.room_beside([{"role": "user", "content": _TAKE.format(self._request)}])
+        self._size = min(PART_TOKENS, free * 3 // 4)
+        self._longest = min(self._size, room - _FRAME) // 4  # of a note, so that every round at least halves them
+        if self._longest < 16:
+            limit = aside.responder.pool.capacity.n_ctx
+            raise ContextError(f"a context of {limit:,} tokens has no room for a part; raise -c (n_ctx)", limit, limit)
+        self._n_cut = 0
+
+    def view(self) -> View:
+        parts = list(self._parts())
+        responder = self._aside.responder
+        of = [responder.pool.store.fingerprint, _TAKE, self._request, self._size, *(quoted(part) for part, _ in parts)]
+        key = hashlib.sha256(json.dumps(of).encode()).hexdigest()[:32]
+        notes = _loaded(responder.notes.read(key))[: len(parts)]
+        marks = marks_of(texts_of(self._aside.messages, self._aside.documents) | {self._shelf.request} - {""})
+        if 0 < len(notes) < len(parts):
+            _log.warning("going on after part %d of %d, from the notes of an earlier reading", len(notes), len(parts))
+        for note in self._read(parts[len(notes) :]):
+            notes.append(note)
+            responder.notes.write(key, marks, [*map(_stored, notes)])
+        notes = self._merged([note for note in notes if not _NONE.fullmatch(note.text)])
+        if self._n_cut:
+            _log.warning("%d notes were cut at %d tokens, so some facts may be missing", self._n_cut, self._longest)
+        insert = "\n\n".join([_HEAD, quoted(notes) or _NOTHING, "--- End of notes ---"])
+        messages = self._shelf.with_inserts({self._shelf.turns[-1].at: insert})
+        cited = [*self._shelf.short, *_with_places(notes)]
+        return View(messages, cited, Coverage("parts", len(parts), len(parts)))
+
+    def _parts(self) -> Iterator[tuple[list[Excerpt], int]]:
+        """Each with its tokens."""
+        documents, passages = self._shelf.documents, list(cut(self._shelf.documents))
+        sizes: list[int] = []
+        for start in range(0, len(passages), _BATCH):
+            batch = passages[start : start + _BATCH]
+            sizes += self._aside.count([quoted(excerpts(documents, [each])) for each in batch])
+        for group in _groups(sizes, self._size):
+            part = excerpts(documents, passages[group])
+            yield part, self._aside.count([quoted(part)])[0]
+
+    def _read(self, parts: Sequence[tuple[list[Excerpt], int]]) -> Iterator[Note]:
+        relay, began = self._aside.relay, time.perf_counter()
+        before, total = 0, sum(n_tokens for _, n_tokens in parts)
+
+        def report(done: int) -> None:
+            if done:
+                relay.seconds_left = (time.perf_counter() - began) * (total - done) / done
+            relay.put(Progress(done, total))
+
+        report(0)
+        for part, size in parts:
+
+            def within(done: int, n: int, before: int = before, size: int = size) -> None:
+                if 0 < done < n:
+                    report(before + size * done // n)
+
+            yield self._note(part, _TAKE, within)
+            report(before := before + size)
+
+    def _merged(self, notes: list[Note]) -> list[Note]:
+        """In rounds, until they fit."""
+        while len(notes) > 1:
+            sizes = self._aside.count([quoted([note]) for note in notes])
+            if sum(sizes) + len(sizes) <= self._room - _FRAME:
+                break
+            _log.warning("the %d notes do not fit the context, so they are merged", len(notes))
+            notes = [self._note(notes[group], _MERGE) for group in _groups(sizes, self._size, least=2)]
+        return notes
+
+    def _note(
+        self, part: Sequence[Excerpt], instruction: str, on_progress: Callable[[int, int], None] = lambda *_: None
+    ) -> Note:
+        content = f"{quoted(part)}\n\n{instruction.format(self._request)}"
+        view = View([{"role": "user", "content": content}], _with_places(part))
+        result = self._aside.ask(view, {"max_tokens": self._longest}, on_progress)
+        self._n_cut += result.finish_reason != "stop"
+        first, last = part[0].place, part[-1].place
+        text = "\n".join(dict.fromkeys(filter(None, map(str.strip, result.text.splitlines()))))
+        name = first if first == last else f"{first.partition(' to ')[0]} to {last.rpartition(' to ')[2]}"
+        return Note(name, text, origin=next(iter(result.sources), None))
+
+
+def _groups(sizes: Sequence[int], most: int, least: int = 1) -> Iterator[slice]:
+    """Runs whose sizes add up to at most `most`, unless that would make one shorter than `least`."""
+    start = total = 0
+    for at, size in enumerate(sizes):
+        if total + size > most and at - start >= least:
+            yield slice(start, at)
+            start, total = at, 0
+        total += size
+    if sizes:
+        yield slice(start, len(sizes))
+
+
+def _with_places(excerpts: Sequence[Excerpt]) -> list[Excerpt]:
+    """Those that can be a source: a note only stands for its origin."""
+    return [each for each in excerpts if not isinstance(each, Note) or each.origin]
+
+
+def _stored(note: Note) -> dict[str, Any]:
+    return {"place": note.name, "text": note.text, "source": note.origin and asdict(note.origin)}
+
+
+def _loaded(stored: list[Any]) -> list[Note]:
+    """None of them if the file is damaged."""
+    try:
+        origins = [each["source"] for each in stored]
+        sources = [each and Source(**each | {"lines": tuple(each["lines"])}) for each in origins]
+        return [Note(str(e["place"]), str(e["text"]), origin=s) for e, s in zip(stored, sources, strict=True)]
+    except (LookupError, TypeError):
+        return []
