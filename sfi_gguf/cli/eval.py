@@ -6,11 +6,13 @@ import json
 from sfi_gguf.cli import options
 from sfi_gguf.cli.model_options import eval_cache_folder
 from sfi_gguf.cli.terminal import printable, progress_bar
+from sfi_gguf.errors import InputError
 
 TASKS = (
     "prose", "code", "quote", "rename", "needle", "multi-key", "multi-value", "similar", "json", "paraphrase",
     "later-turn", "commonest", "chain", "sources", "long-reply",
 )  # fmt: skip
+BOOK_TASKS = ("book", "book-answers", "book-parts")
 POLICIES = (
     "paper", "default", "fast", "paper-matched", "cut", "paper-cut", "no-sparse-reading", "no-scout", "no-echo",
     "no-look-ahead", "no-prompt-pool", "no-reply-pool", "q8_0", "q4_0",
@@ -33,9 +35,12 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("model", metavar="MODEL", help=options.MODEL_HELP)
     add("--depth", type=number, default=4000, metavar="N", help="tokens in a document (default: 4000)")
     add("--text", metavar="FILE", help="the prose to use (default: Python's documentation)")
+    add(
+        "--questions", metavar="FILE", help="for the book tasks: labelled questions about --text, which may be a folder"
+    )
     add("--seed", type=options.seed, default=0, metavar="N", help="default: 0")
-    add("--tasks", type=options.list_of(options.one_of(*TASKS)), default=TASKS, metavar="NAME,...",
-        help=f"default: {', '.join(TASKS)}")  # fmt: skip
+    add("--tasks", type=options.list_of(options.one_of(*TASKS, *BOOK_TASKS)), default=TASKS, metavar="NAME,...",
+        help=f"default: {', '.join(TASKS)}. Or, for --skim and --whole: {', '.join(BOOK_TASKS)}")  # fmt: skip
     add("--policies", type=options.list_of(options.one_of(*POLICIES)), default=POLICIES[:2], metavar="NAME,...",
         help=f"beside dense, from {', '.join(POLICIES)} (default: the first two)")  # fmt: skip
     add("--documents", type=number, default=1, metavar="N", help="of prose and of code, and long replies (default: 1)")
@@ -53,14 +58,20 @@ def add_parser(subparsers: options.Subparsers) -> None:
 def run(args: argparse.Namespace) -> int:
     from sfi_gguf.measure import corpus
     from sfi_gguf.measure.eval import run as fidelity
-    from sfi_gguf.measure.eval import scorecard
+    from sfi_gguf.measure.eval import book, scorecard
     from sfi_gguf.models import resolve
     from sfi_gguf.runtime.host import default_threads
 
-    prose = corpus.prose_from(args.text)
+    is_book = not set(args.tasks).isdisjoint(BOOK_TASKS)
+    if is_book and not set(args.tasks) <= set(BOOK_TASKS):
+        raise InputError("the book tasks run by themselves; give the other --tasks in another run")
+    prose = "" if is_book else corpus.prose_from(args.text)
     model, cache = resolve(args.model), None if args.no_cache else eval_cache_folder()
     evaluation = options.filled(fidelity.Evaluation, args, threads=args.threads or default_threads(), cache=cache)
     with progress_bar() as progress:
-        report = fidelity.run(model, prose, evaluation, progress)
+        if is_book:
+            report = book.run(model, args.text, args.questions, evaluation, progress)
+        else:
+            report = fidelity.run(model, prose, evaluation, progress)
     print(json.dumps(report, indent=1) if args.json else printable(scorecard.render(report)))
     return 0 if report["complete"] else 130

@@ -14,7 +14,7 @@ from sfi_gguf.chat.responder import Responder
 from sfi_gguf.chat.task import Task, View
 from sfi_gguf.errors import ContextError
 
-_PLAIN: Options = {"temperature": 0, "reasoning": False, "presence_penalty": 0, "repeat_penalty": 1, "mirostat": 0}
+GREEDY: Options = {"temperature": 0, "reasoning": False, "presence_penalty": 0, "repeat_penalty": 1, "mirostat": 0}
 _NEW_REPLY: Options = {"continue_final_message": False}
 
 
@@ -31,7 +31,7 @@ class Aside:
     def ask(self, view: View, options: Options, on_progress: Callable[[int, int], None] = lambda *_: None) -> Result:
         """Its task has the chat's messages, so that deleting one of those also takes it out of the prompt cache."""
         shared = {name: value for name, value in self.options.items() if name in ("dense", "template_kwargs")}
-        chosen = cast(Options, shared) | _PLAIN | options
+        chosen = cast(Options, shared) | GREEDY | options
 
         def make_task() -> Task:
             return self.responder.chat_task(self.messages, chosen, None, self.documents, view)

@@ -13,7 +13,7 @@ from typing import Any
 
 from sfi_gguf.chat.events import Coverage, Source
 from sfi_gguf.chat.long.aside import Aside
-from sfi_gguf.chat.long.passages import cut, excerpts
+from sfi_gguf.chat.long.passages import SIZE, cut, excerpts
 from sfi_gguf.chat.long.shelf import Shelf, quoted
 from sfi_gguf.chat.marks import marks_of, texts_of
 from sfi_gguf.chat.pace import PART_TOKENS
@@ -48,8 +48,8 @@ class Parts:
         self._request = shelf.request or "Summarise the text."
         if exchange := shelf.exchange:
             self._request += "\n(It follows the question {!r}, whose answer began {!r}.)".format(*exchange)
-        free = aside.room_beside([{"role": "user", "content": _TAKE.format(self._request)}])
-        self._size = min(PART_TOKENS, free * 3 // 4)
+        # The size has to be the same when a reading goes on, so it does not depend on the chat's other messages.
+        self._size = min(PART_TOKENS, aside.responder.longest_prompt // 2)
         self._longest = min(self._size, room - _FRAME) // 4  # of a note, so that every round at least halves them
         if self._longest < 16:
             limit = aside.responder.pool.capacity.n_ctx
@@ -59,8 +59,7 @@ class Parts:
     def view(self) -> View:
         parts = list(self._parts())
         responder = self._aside.responder
-        of = [responder.pool.store.fingerprint, _TAKE, self._request, self._size, *(quoted(part) for part, _ in parts)]
-        key = hashlib.sha256(json.dumps(of).encode()).hexdigest()[:32]
+        key = key_of(responder, self._shelf)
         notes = _loaded(responder.notes.read(key))[: len(parts)]
         marks = marks_of(texts_of(self._aside.messages, self._aside.documents) | {self._shelf.request} - {""})
         if 0 < len(notes) < len(parts):
@@ -127,6 +126,13 @@ class Parts:
         text = "\n".join(dict.fromkeys(filter(None, map(str.strip, result.text.splitlines()))))
         name = first if first == last else f"{first.partition(' to ')[0]} to {last.rpartition(' to ')[2]}"
         return Note(name, text, origin=next(iter(result.sources), None))
+
+
+def key_of(responder: Responder, shelf: Shelf) -> str:
+    """Names all that the notes depend on."""
+    files = [(each.name, each.first_line, each.text) for each in shelf.documents]
+    how = [responder.pool.store.fingerprint, min(responder.longest_prompt, 2 * PART_TOKENS), SIZE, _TAKE]
+    return hashlib.sha256(json.dumps([how, shelf.request, shelf.exchange, files]).encode()).hexdigest()[:32]
 
 
 def _groups(sizes: Sequence[int], most: int, least: int = 1) -> Iterator[slice]:

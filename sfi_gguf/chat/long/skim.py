@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import suppress
 
 from sfi_gguf.chat.events import Coverage
@@ -25,24 +25,27 @@ def skimmed(aside: Aside, shelf: Shelf, index: Index, picked: MutableMapping[str
     """`picked` has the choices of earlier turns, so that their prompts stay as they were read. This one's is added."""
     key = shelf.turns[-1].key
     if key not in picked or picked[key].n_tokens != n_tokens:
-        picked[key] = Picked(_choose(aside, shelf, index, n_tokens), n_tokens)
-    view = _view(shelf, index, picked)
+        query = ""
+        with suppress(ContextError):  # in a tiny context, the question's own words have to do
+            if shelf.request:
+                query = aside.ask(View(search.query_prompt(shelf.request, shelf.exchange)), search.QUERY_OPTIONS).text
+        picked[key] = Picked(choose(shelf, index, query, n_tokens, aside.count), n_tokens)
+    view = shown(shelf, index, picked)
     if aside.room_beside(view.messages) < 0:
         picked[key] = picked[key]._replace(starts_over=True)
-        view = _view(shelf, index, picked)
+        view = shown(shelf, index, picked)
     return view
 
 
-def _choose(aside: Aside, shelf: Shelf, index: Index, n_tokens: int) -> list[int]:
-    query = ""
-    with suppress(ContextError):  # in a tiny context, the question's own words have to do
-        if shelf.request:
-            query = aside.ask(View(search.query_prompt(shelf.request, shelf.exchange)), search.QUERY_OPTIONS).text
+def choose(
+    shelf: Shelf, index: Index, query: str, n_tokens: int, count: Callable[[Sequence[str]], list[int]]
+) -> list[int]:
+    """The best passages that fit, and the opening of a single file. The very best is taken even if it does not fit."""
     best = search.ranked(index, shelf.request, query, shelf.exchange)
     opening = [0] * (len(shelf.documents) == 1)
     numbers = list(dict.fromkeys([*best[:1], *opening, *best]))[: n_tokens // _SMALLEST + 1]
     texts = [quoted(excerpts(index.documents, [index.passages[number]])) for number in numbers]
-    frame, *sizes = aside.count(["\n\n".join([_HEAD, _names(shelf), _TAIL]), *texts])
+    frame, *sizes = count(["\n\n".join([_HEAD, _names(shelf), _TAIL]), *texts])
     chosen, left = numbers[:1], n_tokens - frame - sum(sizes[:1])
     for number, size in zip(numbers[1:], sizes[1:], strict=True):
         if size < left:
@@ -51,21 +54,21 @@ def _choose(aside: Aside, shelf: Shelf, index: Index, n_tokens: int) -> list[int
     return sorted(chosen)
 
 
-def _view(shelf: Shelf, index: Index, picked: MutableMapping[str, Picked]) -> View:
+def shown(shelf: Shelf, index: Index, picked: MutableMapping[str, Picked]) -> View:
     turns = [(turn, choice) for turn in shelf.turns if (choice := picked.get(turn.key))]
     first = max((i for i, (_, choice) in enumerate(turns) if choice.starts_over), default=0)
     inserts: dict[int, str] = {}
-    shown, seen, n_named = list(shelf.short), set[int](), 0
+    quotes, seen, n_named = list(shelf.short), set[int](), 0
     for turn, choice in turns[first:]:
         new = [number for number in choice.passages if number not in seen and 0 <= number < len(index.passages)]
         seen.update(new)
-        shown += (found := excerpts(index.documents, (index.passages[number] for number in new)))
+        quotes += (found := excerpts(index.documents, (index.passages[number] for number in new)))
         names = list(_names_until(shelf, turn.at))
         if found:
             listed = _listed(names[n_named:]) if len(names) > 1 else ""
             inserts[turn.at] = "\n\n".join(filter(None, [_HEAD * (not inserts), listed, quoted(found), _TAIL]))
             n_named = len(names)
-    return View(shelf.with_inserts(inserts), shown, Coverage("skim", len(seen), len(index.passages)))
+    return View(shelf.with_inserts(inserts), quotes, Coverage("skim", len(seen), len(index.passages)))
 
 
 def _names_until(shelf: Shelf, at: int) -> Iterator[str]:

@@ -22,7 +22,8 @@ Groups = list[Sequence[Any]]
 
 
 def _estimate(measure: str, groups: Groups) -> Estimate:
-    if measure in ("exact match", "where dense is right", "replies that loop", "first source", "any source"):
+    shares = ("exact match", "where dense is right", "replies that loop", "first source", "any source")
+    if measure in shares or measure.startswith(("found:", "right:", "listed:")):
         return proportion([hit for group in groups for hit in group])
     statistics: dict[str, Any] = {"p99 KL": partial(np.percentile, q=99), WORST_KL: np.max}
     return bootstrap(groups, statistics.get(measure, np.mean))
@@ -89,4 +90,5 @@ def render(report: dict[str, Any]) -> str:
     title = f"{report['model']} at {report['depth']:,} tokens, seed {report['seed']}"
     title += "" if report["complete"] else ", stopped early"
     table = tabulate(rows, "firstrow", stralign="right", colalign=["left", "left"], disable_numparse=True)
-    return f"{title}. KL is from dense attention, in nats; intervals are 95%.\n\n{table}"
+    units = "KL is from dense attention, in nats; intervals" if "dense" in report["policies"] else "Intervals"
+    return f"{title}. {units} are 95%.\n\n{table}"
