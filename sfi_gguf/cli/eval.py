@@ -57,8 +57,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from sfi_gguf.measure import corpus
-    from sfi_gguf.measure.eval import run as fidelity
     from sfi_gguf.measure.eval import book, scorecard
+    from sfi_gguf.measure.eval import run as fidelity
     from sfi_gguf.models import resolve
     from sfi_gguf.runtime.host import default_threads
 

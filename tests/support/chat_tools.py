@@ -25,3 +25,10 @@ def slots(model):
 
 def contexts(model):
     return [slot.context for slot in slots(model)]
+
+
+def book(n_paragraphs, facts=()):
+    """Paragraphs of about 400 bytes, each with its number. `facts` has further sentences for some of them."""
+    filler = "It-rained-all-day,-and-nothing-happened." * 9  # a wired model spells a space with three tokens
+    facts = dict(facts)
+    return "\n\n".join(f"Paragraph p{n}x. {filler}\n{facts.get(n, 'So it went.')}" for n in range(n_paragraphs))

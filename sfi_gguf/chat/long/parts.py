@@ -18,6 +18,7 @@ from sfi_gguf.chat.long.shelf import Shelf, quoted
 from sfi_gguf.chat.marks import marks_of, texts_of
 from sfi_gguf.chat.pace import PART_TOKENS
 from sfi_gguf.chat.reply import Progress
+from sfi_gguf.chat.responder import Responder
 from sfi_gguf.chat.sources import Excerpt, Note
 from sfi_gguf.chat.task import View
 from sfi_gguf.errors import ContextError

@@ -75,6 +75,6 @@ def _end(text: str, start: int, limit: int, size: int) -> int:
         return limit
     for kind in _BREAKS:
         ends = [found.end() for found in kind.finditer(text, start + size // 3, min(start + 2 * size, limit))]
-        if ends:
-            return max((end for end in ends if end <= start + size), default=ends[0])
+        if ends or limit - start <= 2 * size:
+            return max((end for end in ends if end <= start + size), default=[*ends, limit][0])
     return start + size

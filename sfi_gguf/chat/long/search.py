@@ -10,7 +10,7 @@ from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.long.index import Index, terms
 from sfi_gguf.chat.options import Options
 
-QUERY_OPTIONS: Options = {"max_tokens": 48, "stop": ("\n",)}
+QUERY_OPTIONS: Options = {"max_tokens": 48}
 
 _INSTRUCTION = (
     "You write search words for a question about a text that may use other words. "
