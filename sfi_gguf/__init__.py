@@ -51,7 +51,7 @@ __all__ = [
     "local_models",
     "read_files",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # In a checkout, this folder hides the installed package, which alone has the built parts.
 __path__ = pkgutil.extend_path(__path__, __name__)

@@ -1,4 +1,4 @@
-// Sparse reading: which far rows a chunk of a prompt attends to. docs/architecture.md has the method.
+// Sparse reading: which far rows a chunk of a prompt attends to. docs/attention.md has the method.
 #pragma once
 
 #include "group.h"

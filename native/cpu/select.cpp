@@ -1,4 +1,4 @@
-// Every stage is a vector pass over the candidates, and nothing is sorted. The stages of docs/architecture.md are
+// Every stage is a vector pass over the candidates, and nothing is sorted. The stages of docs/attention.md are
 // numbered here as there.
 #include "select.h"
 

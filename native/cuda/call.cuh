@@ -1,4 +1,4 @@
-// What the kernels of one call share. The Selector's stages are numbered as in docs/architecture.md.
+// What the kernels of one call share. The Selector's stages are numbered as in docs/attention.md.
 //
 //   sweep.cu   reads K and V once: a partial softmax for each split, and on a slow step the logits
 //   guess.cu   guesses the candidates' logits from their codes, which a slow step first writes

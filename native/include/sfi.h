@@ -25,7 +25,7 @@ enum { SFI_MAX_STEPS = 16 };
 
 enum sfi_step_kind { SFI_STEP_DENSE = 0, SFI_STEP_SLOW = 1, SFI_STEP_FAST = 2 };
 
-// How a slow step chooses rows. docs/architecture.md gives the formulas.
+// How a slow step chooses rows. docs/attention.md gives the formulas.
 struct sfi_selector {
     int32_t n_sink;
     int32_t n_recent;   // recent starts this many rows before the slow step's own

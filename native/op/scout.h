@@ -1,4 +1,4 @@
-// The scout's rules, for every back end. docs/architecture.md has the formulas.
+// The scout's rules, for every back end. docs/attention.md has the formulas.
 #pragma once
 
 #include "op.h"

@@ -1,4 +1,4 @@
-// The Selector's constants. docs/architecture.md has the formulas.
+// The Selector's constants. docs/attention.md has the formulas.
 #pragma once
 
 namespace sfi {

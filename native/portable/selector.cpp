@@ -1,4 +1,4 @@
-// The Selector, with its stages numbered as in docs/architecture.md. Scores are [n_head_kv][n_kv].
+// The Selector, with its stages numbered as in docs/attention.md. Scores are [n_head_kv][n_kv].
 #include "op/selector.h"
 
 #include "layer.h"

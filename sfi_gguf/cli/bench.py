@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from sfi_gguf.cli import options
+from sfi_gguf.cli.model_options import add_draft_model
 from sfi_gguf.cli.terminal import printable, progress_bar
 from sfi_gguf.errors import InputError
 
@@ -35,6 +36,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("--read", choices=("none", "ours", "all"), default="none", help="who really reads the prompt (default: none)")
     add("--tasks", type=options.list_of(options.one_of(*TASKS)), default=(), metavar="NAME,...",
         help=f"instead, let MODEL write freely, with drafts and without: {', '.join(TASKS)}")  # fmt: skip
+    add_draft_model(add)
     add("--seed", type=options.seed, default=0, metavar="N", help="of the tasks (default: 0)")
     add("--text", metavar="FILE", help="the text to decode (default: Python's documentation)")
     add("-n", "--tokens", type=options.positive_int, default=500, metavar="N", help="steps in a turn (default: 500)")
@@ -54,8 +56,10 @@ def _plot_path(text: str) -> Path:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.draft_model and not args.tasks:
+        args.tasks = ("summary", "story")  # forced text has no guesses to accept
     if args.tasks and (args.model is None or args.plot or args.gpu_layers):
-        raise InputError("--tasks needs a real MODEL and the CPU, since a GPU makes no drafts, and draws no --plot")
+        raise InputError("--tasks and -md need a real MODEL and the CPU, since a GPU makes no drafts, and draw no --plot")
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib: pip install matplotlib")
 

@@ -1,4 +1,4 @@
-"""The op, the Selector and the scout in float64 NumPy, written for reading. docs/architecture.md has the formulas."""
+"""The op, the Selector and the scout in float64 NumPy, written for reading. docs/attention.md has the formulas."""
 
 import numpy as np
 

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ class Writing:
     tokens: int  # the most in a reply
     rounds: int  # requests for each task
     seed: int = 0
+    draft_model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -125,9 +127,9 @@ def write_pairs(
     pairs: dict[tuple[str, float], list[Pair]] = {}
     with ExitStack() as stack:
         models = []
-        for config in (SfiConfig(draft=0), SfiConfig()):  # the second finds the document in the prompt cache
-            model = Model(path, n_threads=writing.threads, n_gpu_layers=0, sfi=config, cache_dir=scratch)
-            stack.enter_context(model)
+        opened = partial(Model, path, n_threads=writing.threads, n_gpu_layers=0, cache_dir=scratch)
+        drafting = stack.enter_context(opened(draft_model=writing.draft_model))  # first, since it may be refused
+        for model in (stack.enter_context(opened(sfi=SfiConfig(draft=0))), drafting):  # they share the prompt cache
             tell("reading", 0)
             model.complete(turns.first(f"{document}\n\nHello"), max_tokens=2).result()
             model.sfi_status()  # waits until the cache is written
