@@ -16,7 +16,7 @@ void ggml_compute_forward_sfi_attn(const struct ggml_compute_params * params, st
 size_t ggml_sfi_attn_work_size(const struct ggml_tensor * dst, int n_threads);
 
 // Both return false for a node that is not ours.
-bool ggml_sfi_product(const struct ggml_compute_params * params, struct ggml_tensor * dst);
+bool ggml_sfi_forward(const struct ggml_compute_params * params, struct ggml_tensor * dst);
 bool ggml_sfi_product_work_size(int n_threads, const struct ggml_tensor * dst, size_t * size);
 
 // See waiting.h. `word` is an atomic_int.

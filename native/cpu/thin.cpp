@@ -1,12 +1,16 @@
 // With so few tokens there is no time to unpack the weights to memory. They go from the stream to registers, and the
-// tokens take turns at them. The vectors are of 256 bits on AVX-512 too, since that is the width of 8 interleaved rows.
+// tokens take turns at them.
 #include "thin.h"
 
 #include "simd.h"
 
 #if defined(SFI_SIMD_X86)
 
-#include "thin-forms.h"
+#if defined(__AVX512VNNI__) && defined(__AVX512VL__)
+#include "thin-avx512.h"
+#else
+#include "thin-avx2.h"
+#endif
 
 namespace sfi::cpu {
 

@@ -44,12 +44,12 @@ void finish_graph(const llm_graph_context & graph) {
     }
     for (int i = 0; i < ggml_graph_n_nodes(graph.gf); ++i) {
         ggml_tensor * node = ggml_graph_node(graph.gf, i);
-        if (!is_product(node) || ggml_is_empty(node)) {
+        if (!has_our_kernel(node) || ggml_is_empty(node)) {
             continue;
         }
-        mark_product(node);
+        mark(node);
         // Of all the products, only ours gives a token the same bits in a draft as alone.
-        if (!cpu_takes_product(node)) {
+        if (is_product(node) && !cpu_takes_product(node)) {
             graph.cparams.sfi->note_inexact_drafts();
         }
     }

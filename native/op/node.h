@@ -95,18 +95,21 @@ inline void * scratch_of(const ggml_tensor * node) {
     return static_cast<char *>(node->data) + scratch_offset(shape_of(node));
 }
 
-// A product that the CPU may run on our kernel is marked in its last op_param, which upstream does not use.
-constexpr size_t  kMarkParam   = GGML_MAX_OP_PARAMS / sizeof(int32_t) - 1;
-constexpr int32_t kProductMark = 0x534649;
+// A stock node that the CPU may run on a kernel of ours is marked in its last op_param, which upstream does not use.
+constexpr size_t  kMarkParam = GGML_MAX_OP_PARAMS / sizeof(int32_t) - 1;
+constexpr int32_t kMark      = 0x534649;
 
 inline bool is_product(const ggml_tensor * node) {
     return node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
 }
 
-inline void mark_product(ggml_tensor * node) { node->op_params[kMarkParam] = kProductMark; }
-
-inline bool is_marked_product(const ggml_tensor * node) {
-    return is_product(node) && node->op_params[kMarkParam] == kProductMark;
+inline bool has_our_kernel(const ggml_tensor * node) {
+    return is_product(node) || node->op == GGML_OP_GATED_DELTA_NET || node->op == GGML_OP_SSM_CONV ||
+           (node->op == GGML_OP_MUL && node->src[0]->op == GGML_OP_MUL_MAT_ID);
 }
+
+inline void mark(ggml_tensor * node) { node->op_params[kMarkParam] = kMark; }
+
+inline bool is_marked(const ggml_tensor * node) { return has_our_kernel(node) && node->op_params[kMarkParam] == kMark; }
 
 } // namespace sfi

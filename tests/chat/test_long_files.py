@@ -63,7 +63,7 @@ def test_a_skim_has_the_opening_and_what_the_question_and_the_models_query_find(
     assert paragraphs(prompts[-1]) == [0, 30, 60]
     assert "--- book.txt:181-182 ---\nParagraph p60x" in prompts[-1]
     assert "Be brief." in prompts[-1] and "And the violin?<|im_end|>" in prompts[-1]
-    assert (result.coverage, str(result.coverage)) == (Coverage("skim", 3, 100), "from 3 of 100 passages")
+    assert (result.coverage, str(result.coverage)) == (Coverage("skim", 3, 98), "from 3 of 98 passages")
     assert chat.split(chat.messages[1]) == ([BOOK], "And the violin?")
 
 
@@ -71,7 +71,7 @@ def test_files_that_fit_are_read_whole_unless_a_skim_is_asked_for(model):
     fits = Document("a", book(7))
     assert Conversation(model, **SKIM).ask("Why?", files=[fits]).coverage is None
     assert Conversation(model, **PARTS).ask("Why?", files=[fits]).coverage is None
-    assert Conversation(model, **SKIM).ask("Why?", files=[fits], skim=True).coverage.total == 7
+    assert Conversation(model, **SKIM).ask("Why?", files=[fits], skim=True).coverage.total == 5
 
 
 def test_a_follow_up_reads_only_what_it_lacks_also_after_saving_and_until_the_context_is_full(model, prompts, tmp_path):

@@ -77,7 +77,7 @@ def test_bad_options(capfd, options):
     assert options[0] in failure(capfd, "chat", "m.gguf", *options, status=2)
 
 
-@pytest.mark.parametrize("flag", ["-mli", "-fit", "-hff", "-md", "-tb", "-no-cnv", "-b", "--mlock"])
+@pytest.mark.parametrize("flag", ["-mli", "-fit", "-hff", "-tb", "-no-cnv", "-b", "--mlock"])
 def test_a_flag_that_we_lack_is_not_taken_for_another(capfd, flag):
     line = failure(capfd, "chat", "m.gguf", flag, "8", status=2)
     assert re.search(rf"unrecognized arguments: {flag}\b.*`sfi-gguf chat --help`", line)

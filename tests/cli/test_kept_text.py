@@ -79,7 +79,7 @@ def open_session(models):
     from sfi_gguf.cli.repl.session import Session
 
     keeper = Keeper(build_parser().parse_args(["chat"]), once=False)
-    session = Session(models, {"temperature": 0}, keeper, plain=True, stock=False, encoding=None)
+    session = Session(models, {"temperature": 0}, keeper, plain=True, stock=False, encoding=None, exclude=[])
     session.load(recent.last())
     return session
 

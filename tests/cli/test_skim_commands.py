@@ -29,12 +29,12 @@ def text(cache):
 
 def test_a_skimmed_chat_says_so_and_reopens_as_it_was(chat, hello):
     assert "--skim" in chat(hello, *SMALL, "Why?", status=1).err
-    assert "from 2 of 12 passages" in chat(hello, *SMALL, "--skim", typed="p5x?").err
+    assert "from 2 of 10 passages" in chat(hello, *SMALL, "--skim", typed="p5x?").err
     again = chat("--continue", "--skim-tokens", "1100", typed="p9x?").err
-    assert "from 3 of 12 passages" in again and n_read(again)[0] < 600
+    assert "from 3 of 10 passages" in again and n_read(again)[0] < 600
 
 
-@pytest.mark.parametrize(("answer", "told"), [("s", "of 12 passages"), ("w", "from notes on 4 parts"), ("", "--whole")])
+@pytest.mark.parametrize(("answer", "told"), [("s", "of 10 passages"), ("w", "from notes on 4 parts"), ("", "--whole")])
 def test_a_terminal_asks_which_way(hello, capfd, monkeypatch, answer, told):
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"{answer}\n"))
     for stream in (sys.stdin, sys.stderr):

@@ -77,7 +77,7 @@ def test_a_gpu_back_end_that_does_not_load_is_passed_over_in_silence(tmp_path, t
 
 
 def test_back_ends_are_found_beside_the_real_library_and_not_beside_a_link(tmp_path, variants):
-    for name in ("libsfi-llama", "libsfi-ggml", "libsfi-ggml-base"):
+    for name in ("libsfi-llama", "libsfi-chat", "libsfi-ggml", "libsfi-ggml-base"):
         (library,) = variants.glob(f"{name}.*")
         (tmp_path / library.name).symlink_to(library)
     assert "using best" in run("print('using', backend.cpu_variant())", SFI_GGUF_LIB_PATH=tmp_path).stdout

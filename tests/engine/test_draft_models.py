@@ -52,9 +52,11 @@ def test_right_guesses_are_taken_through_a_window_that_moves_and_a_token_that_is
         result = model.complete(CYCLE * 5, max_tokens=1200, temperature=0, logit_bias=bias, logprobs=0).result()
     tokens = [each.token for each in result.logprobs]
     assert tokens[:60] == CYCLE[:50] + CYCLE[70:80]
-    n_forced = tokens.count(CYCLE[70])
-    assert result.sfi.accepted > 950
-    assert 0 < result.sfi.drafted - result.sfi.accepted <= 15 * n_forced
+    if kind == "eagle":  # it is wired for a draft's first token alone
+        assert result.sfi.accepted > 550
+    else:  # a wired head ignores the token that was forced, and so loses the next draft too
+        assert result.sfi.accepted > 950
+        assert 0 < result.sfi.drafted - result.sfi.accepted <= 30 * tokens.count(CYCLE[70])
     assert caplog.text == ""
 
 

@@ -262,7 +262,8 @@ def test_a_generator_may_outlive_its_model(tiny):
     assert llm.sfi_stats.fast_steps == 2
 
 
-def test_a_hybrid_keeps_sfi_and_says_why_it_does_not_draft(tiny, caplog):
+def test_a_hybrid_without_snapshots_keeps_sfi_and_says_why_it_does_not_draft(tiny, caplog, monkeypatch):
+    monkeypatch.setattr("sfi_gguf.engine.steps.llama_cpp.llama_n_rs_seq", lambda _: 0)
     with caplog.at_level(logging.WARNING, "sfi_gguf"):
         llm = load(tiny("lfm2"), sfi=SMALL, draft_model=lambda _: [300])
     write(llm, random_tokens(200), 10)

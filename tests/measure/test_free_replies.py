@@ -40,7 +40,7 @@ def test_stock_is_given_a_speed_beside_ours(tiny, capsys):
 def test_tasks_need_a_real_model(capsys):
     assert tuple(requests.MAKERS) == bench_command.TASKS
     assert main(["bench", "--tasks", "story"]) != 0
-    assert "needs a real MODEL" in capsys.readouterr().err
+    assert "need a real MODEL" in capsys.readouterr().err
 
 
 @pytest.mark.slow

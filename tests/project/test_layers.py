@@ -22,4 +22,4 @@ def test_only_the_driver_decodes_rewinds_saves_and_loads():
     callers = {
         path.relative_to(package).as_posix() for path in package.rglob("*.py") if calls.search(path.read_text("utf-8"))
     }
-    assert callers == {"engine/context.py", "engine/checkpoints.py"}
+    assert callers == {"engine/context.py", "engine/checkpoints.py", "engine/guessers.py"}  # a head's own cache

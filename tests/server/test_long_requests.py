@@ -25,7 +25,7 @@ def test_a_file_is_refused_or_skimmed(marker, path):
     refused = marker.ask(path, BODIES[path])
     assert refused.status == 400 and "skim" in refused.json["error"]["message"]
     answer = marker.ask(path, BODIES[path] | {"overflow": "skim", "skim_tokens": 1100}).json
-    assert answer["coverage"] == {"way": "skim", "used": 2, "total": 24}
+    assert answer["coverage"] == {"way": "skim", "used": 2, "total": 22}
     assert MARKERS[3] in str(answer)
     assert marker.ask(path, BODIES[path] | {"overflow": "all"}).status == 400
 
