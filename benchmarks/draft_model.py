@@ -1,13 +1,16 @@
 """Free prose with a draft model, against the same without drafts, and against stock with that draft model."""
 
 import argparse
+import shutil
 import struct
 import tempfile
 import time
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import gguf
 import numpy as np
 
 from sfi_gguf import Message, Model, Result, SfiConfig, llama_cpp
@@ -56,6 +59,14 @@ def compare(plain: Model, drafted: Model, chats: list[list[Message]], temperatur
         flush=True,
     )
     return with_drafts
+
+
+def spoiled(path: Path, folder: str) -> Path:
+    """A copy that is as quick and as sure of itself, and nearly always wrong."""
+    copy = Path(shutil.copy(path, folder))
+    norm = next(each.data for each in gguf.GGUFReader(copy, "r+").tensors if each.name == "output_norm.weight")
+    norm *= np.random.default_rng(0).choice(np.array([-1, 1], np.float32), norm.shape)
+    return copy
 
 
 def transposed(state: bytes, n_rows: int, n_layers: int, width: int) -> bytes:
@@ -139,12 +150,16 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=100)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--stock", type=int, default=0, metavar="N", help="also time N tokens of each stock setting")
+    parser.add_argument("--spoil", action="store_true", help="make the draft model guess badly")
     args = parser.parse_args()
 
+    opened = partial(Model, args.model, n_threads=args.threads, n_gpu_layers=0)
     with (
         tempfile.TemporaryDirectory() as cache,  # so that the text is read once
-        Model(args.model, n_threads=args.threads, n_gpu_layers=0, cache_dir=cache, sfi=SfiConfig(draft=0)) as plain,
-        Model(args.model, n_threads=args.threads, n_gpu_layers=0, cache_dir=cache, draft_model=args.draft) as drafted,
+        opened(cache_dir=cache, sfi=SfiConfig(draft=0)) as plain,
+        opened(
+            cache_dir=cache, draft_model=spoiled(resolve(args.draft), cache) if args.spoil else args.draft
+        ) as drafted,
     ):
         weights, before = responder_of(plain).weights, ""
         args.layers = llama_cpp.llama_model_n_layer(weights.model)

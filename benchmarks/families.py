@@ -75,7 +75,9 @@ def main() -> None:
             if "copying" in args.what:
                 config = ContextConfig(sfi=SfiConfig(), n_threads=args.threads)
                 with closing(open_context(weights, config, args.depth + args.tokens + 32, "f16")) as context:
-                    plain, drafted = (copying(context, tokens, args.depth, args.tokens, drafts=d) for d in (False, True))
+                    plain, drafted = (
+                        copying(context, tokens, args.depth, args.tokens, drafts=d) for d in (False, True)
+                    )
                     stats = context.stats
                 print(f"copying: {plain / drafted:.2f}x, {stats.accepted} of {stats.drafted} guesses accepted")
 

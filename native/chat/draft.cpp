@@ -55,16 +55,17 @@ void sfi_guesser_keep(sfi_guesser * guesser, int32_t n_drafted) {
     common_speculative_accept(guesser->speculative.get(), 0, uint16_t(n_drafted));
 }
 
-int32_t sfi_guesser_guess(sfi_guesser * guesser, int32_t token, int32_t position, int32_t (*goes_on)(float),
-                          int32_t * guesses) {
+int32_t sfi_guesser_guess(sfi_guesser * guesser, int32_t unread, int32_t token, int32_t position,
+                          int32_t (*goes_on)(float), int32_t * guesses) {
     llama_tokens result;
-    guesser->from(position, [&] {
+    guesser->from(position - (unread != LLAMA_TOKEN_NULL), [&] {
         const llama_tokens no_prompt;
 
         common_speculative_draft_params & params = common_speculative_get_draft_params(guesser->speculative.get(), 0);
         params                                   = {};
         params.drafting                          = true;
         params.pos0                              = position;
+        params.id_unread                         = unread;
         params.id_last                           = token;
         params.prompt                            = &no_prompt;
         params.result                            = &result;

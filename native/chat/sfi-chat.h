@@ -62,7 +62,8 @@ SFI_API int32_t sfi_guesser_follow(struct sfi_guesser * guesser, const int32_t *
 SFI_API void sfi_guesser_keep(struct sfi_guesser * guesser, int32_t n_drafted);
 
 // Up to SFI_MAX_STEPS - 1 tokens to follow `token`, which goes at `position`. `goes_on` gets each one's probability.
-SFI_API int32_t sfi_guesser_guess(struct sfi_guesser * guesser, int32_t token, int32_t position,
+// `unread` is -1, or for a draft model the token before, if it has not followed that.
+SFI_API int32_t sfi_guesser_guess(struct sfi_guesser * guesser, int32_t unread, int32_t token, int32_t position,
                                   int32_t (*goes_on)(float), int32_t * guesses);
 
 // Before both contexts.

@@ -1,5 +1,5 @@
-// thin-forms.h's interleaved types for AVX-512 with VNNI. A vector is 8 bytes of each of the 8 rows, as they lie in
-// memory, so a row has two lanes. That halves the products, which a draft is bound by.
+// Forms for AVX-512 with VNNI, which halve the products that a draft is bound by. For the interleaved types, a vector
+// is 8 bytes of each of the 8 rows, as they lie in memory, so a row has two lanes.
 #pragma once
 
 #include "thin-forms.h"
@@ -106,6 +106,63 @@ template <> struct Form<Q4KWeights> : Q4KForm<Form<Q4KWeights>> {
         for (int token = 0; token < n_tokens; ++token) {
             out[token] = by_row(dots[token]);
         }
+    }
+};
+
+// A vector has a block of two rows.
+template <> struct Form<Q6KWeights> {
+    static constexpr int kColumns = kSpan;
+
+    using Piece = RoundedSpan;
+
+    template <class N>
+    static SFI_INLINE void add(const Q6KWeights & a, const Q6KWeights & b, const Piece * pieces, N n_tokens,
+                               __m256 * sums) {
+        using namespace simd;
+        const auto both   = [&](int at) { return joined(load_32_bytes(a.span + at), load_32_bytes(b.span + at)); };
+        const auto twice  = [](const void * p) { return _mm512_broadcast_i64x4(load_32_bytes(p)); };
+        const auto floats = [](__m256 low, __m256 high) {
+            return _mm512_castsi512_ps(joined(_mm256_castps_si256(low), _mm256_castps_si256(high)));
+        };
+
+        const Quads by_half = joined(parted(a.scales), parted(b.scales));
+
+        Quads quants[kSpanBlocks], scales[kSpanBlocks];
+        SFI_UNROLL
+        for (int block = 0; block < kSpanBlocks; ++block) {
+            const int   half = block / 4, i = block % 4;
+            const Quads tops  = both(128 + 32 * half);
+            const Quads moved = i < 3 ? _mm512_slli_epi16(tops, 4 - 2 * std::min(i, 2)) : _mm512_srli_epi16(tops, 2);
+            quants[block]     = _mm512_or_si512(nibbles_of(both(64 * half + 32 * (i % 2)), i >= 2),
+                                                _mm512_and_si512(moved, _mm512_set1_epi8(0x30)));
+            scales[block]     = _mm512_shuffle_epi8(by_half, _mm512_set1_epi16(int16_t(0x0100 + 0x0202 * block)));
+        }
+        const Quads offsets = joined(a.offsets, b.offsets);
+        const Vec   unit = floats(a.unit(), b.unit()), offset_unit = mul(unit, splat(-Q6KWeights::kCentre));
+        for (int token = 0; token < n_tokens; ++token, sums += kRows) {
+            Sums dots = no_sums();
+            SFI_UNROLL
+            for (int block = 0; block < kSpanBlocks; ++block) {
+                dots = mac(dots, _mm512_maddubs_epi16(quants[block], twice(pieces[token].quants + block * kBlock)),
+                           scales[block]);
+            }
+            const Vec     less = to_float(mac(no_sums(), offsets, twice(pieces[token].sums)));
+            float * const out  = reinterpret_cast<float *>(sums);
+            store(out, fma(fma(to_float(dots), unit, mul(less, offset_unit)), splat(pieces[token].unit), load(out)));
+        }
+    }
+
+    template <class N>
+    static void multiply(const char * strip, int n_columns, const Piece * pieces, N n_tokens, __m256 * out) {
+        const size_t row_size = Q6KWeights::bytes(n_columns);
+
+        RowSums sums(strip, row_size, n_tokens);
+        for (int n = n_columns / kSpan; n > 0; --n, pieces += n_tokens) {
+            sums.advance<Q6KWeights::bytes(kSpan), 2>([&](const char * span, __m256 * row_sums) SFI_INLINE_LAMBDA {
+                add(Q6KWeights(span), Q6KWeights(span + row_size), pieces, n_tokens, row_sums);
+            });
+        }
+        sums.write(out);
     }
 };
 

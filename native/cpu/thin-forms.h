@@ -43,11 +43,11 @@ class RowSums {
         std::memset(sums_, 0, n_tokens * kRows * sizeof sums_[0]);
     }
 
-    // Calls add(weights, sums) for the next kBytes of each row. A token's sums are kRows after the one before's.
+    // Calls add(weights, sums) for the next kBytes of kAtOnce rows. A token's sums are kRows after the one before's.
     // The rows are read side by side, so the next strip is fetched meanwhile, in memory order.
-    template <size_t kBytes, class F> SFI_INLINE void advance(F add) {
-        for (int row = 0; row < kRows; ++row, next_ = ahead(next_, kBytes)) {
-            prefetch_bytes(next_, kBytes);
+    template <size_t kBytes, int kAtOnce = 1, class F> SFI_INLINE void advance(F add) {
+        for (int row = 0; row < kRows; row += kAtOnce, next_ = ahead(next_, kAtOnce * kBytes)) {
+            prefetch_bytes(next_, kAtOnce * kBytes);
             add(at_ + row * row_size_, sums_ + row);
         }
         at_ += kBytes;
@@ -68,6 +68,13 @@ class RowSums {
     __m256       sums_[SFI_MAX_STEPS * kRows];
 };
 
+// The scales of a block's first 16 columns go to the low half of the vector, and those of its last to the high.
+SFI_INLINE __m256i parted(__m256i scales) {
+    const __m256i even_odd =
+        _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+    return _mm256_permute4x64_epi64(_mm256_shuffle_epi8(scales, even_odd), 0xD8);
+}
+
 // Q5_K and Q6_K.
 template <class Weights> struct Form {
     static constexpr int kColumns = kSpan;
@@ -77,10 +84,7 @@ template <class Weights> struct Form {
     template <class N> static SFI_INLINE void add(const Weights & w, const Piece * pieces, N n_tokens, __m256 * sums) {
         constexpr int kHalf = kSpanBlocks / 2;
 
-        // The scales of a block's first 16 columns go to the low half of the vector, and those of its last to the high.
-        const __m256i even_odd =
-            _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
-        const __m256i parted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(w.scales, even_odd), 0xD8);
+        const __m256i by_half = parted(w.scales);
 
         __m256i dots[SFI_MAX_STEPS];
         SFI_UNROLL
@@ -89,7 +93,7 @@ template <class Weights> struct Form {
             SFI_UNROLL
             for (int i = 0; i < kHalf; ++i) {
                 quants[i] = w.quants(first + i);
-                scales[i] = _mm256_shuffle_epi8(parted, _mm256_set1_epi16(int16_t(0x0100 + 0x0202 * (first + i))));
+                scales[i] = _mm256_shuffle_epi8(by_half, _mm256_set1_epi16(int16_t(0x0100 + 0x0202 * (first + i))));
             }
             for (int token = 0; token < n_tokens; ++token) {
                 __m256i total = first == 0 ? _mm256_setzero_si256() : dots[token];

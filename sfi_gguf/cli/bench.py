@@ -59,7 +59,9 @@ def run(args: argparse.Namespace) -> None:
     if args.draft_model and not args.tasks:
         args.tasks = ("summary", "story")  # forced text has no guesses to accept
     if args.tasks and (args.model is None or args.plot or args.gpu_layers):
-        raise InputError("--tasks and -md need a real MODEL and the CPU, since a GPU makes no drafts, and draw no --plot")
+        raise InputError(
+            "--tasks and -md need a real MODEL and the CPU, since a GPU makes no drafts, and draw no --plot"
+        )
     if args.plot and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plot needs matplotlib: pip install matplotlib")
 

@@ -55,6 +55,7 @@ class DraftModel:
 
     def __init__(self, file: DraftFile, target: Weights, config: ContextConfig, name: str) -> None:
         self.kind, self.odds, self._has_warned = file.kind, Odds(), False
+        self._spare: Context | None = None  # a small model's last context, since fresh pages cost several guesses
         self._path, self.n_vocab = file.path, target.n_vocab
         self._weights = target if file.kind == OWN_HEAD else Weights(file.path)
         rope = config.rope if file.kind == OWN_HEAD else Rope()
@@ -79,8 +80,18 @@ class DraftModel:
             params.ctx_other, params.n_outputs_max = target.ctx, 0
         if self.kind == OWN_HEAD:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
-        own = Context(self._weights.model, params, self._config.sfi, self._weights.piece)
-        return (Head if self.is_head else SmallModel)(target, own, self.kind)
+        own, self._spare = (
+            self._spare or Context(self._weights.model, params, self._config.sfi, self._weights.piece),
+            None,
+        )
+        return Head(target, own, self.kind) if self.is_head else SmallModel(target, own, self.kind, self._keep)
+
+    def _keep(self, own: Context | None) -> None:
+        if self._spare:
+            self._spare.close()
+        if own:
+            own.clear()
+        self._spare = own
 
     def note_failure(self, error: ModelError) -> None:
         """A reply goes on without it. The user hears of that once."""
@@ -90,5 +101,6 @@ class DraftModel:
         self._has_warned = True
 
     def close(self) -> None:
+        self._keep(None)
         if self.kind != OWN_HEAD:
             self._weights.close()

@@ -23,11 +23,17 @@ LOOK_BACK = 384  # tokens with which a window starts
 SIZE = WINDOW + 256  # of a guesser's context
 _SINK = 16  # a head's first rows, which stay
 
+Release = Callable[[Context], None]
+
 
 class Guesser(ABC):
-    """Owns `own`. `kind` is a name of upstream's --spec-type. Its methods raise ModelError if it cannot go on."""
+    """`own` is its context, which goes to `release` in the end. `kind` is a name of upstream's --spec-type.
 
-    def __init__(self, target: Context, own: Context, kind: str) -> None:
+    Its methods raise ModelError if it cannot go on.
+    """
+
+    def __init__(self, target: Context, own: Context, kind: str, release: Release = Context.close) -> None:
+        self._release = release
         self._own, self._memory = own, llama_cpp.llama_get_memory(own.ctx)
         with backend.logged() as errors, catching_aborts():
             self._pointer: int | None = speculative.open_guesser(target.ctx, own.ctx, kind.encode())
@@ -60,17 +66,17 @@ class Guesser(ABC):
         if pointer:
             with backend.logged():
                 speculative.free(pointer)
-            self._own.close()
+            self._release(self._own)
 
     def _follow(self, tokens: Sequence[int], position: int) -> None:
         with backend.logged() as errors:
             if not speculative.follow(self._pointer, (ctypes.c_int32 * len(tokens))(*tokens), len(tokens), position):
                 raise ModelError(backend.cause(errors))
 
-    def _guess(self, token: int, position: int, goes_on: Callable[[float], bool]) -> list[int]:
-        guesses = (ctypes.c_int32 * MAX_DRAFT)()
+    def _guess(self, token: int, position: int, goes_on: Callable[[float], bool], unread: int = -1) -> list[int]:
+        guesses, callback = (ctypes.c_int32 * MAX_DRAFT)(), speculative.GoesOn(goes_on)
         with backend.logged() as errors:
-            if not (n := speculative.guess(self._pointer, token, position, speculative.GoesOn(goes_on), guesses)):
+            if not (n := speculative.guess(self._pointer, unread, token, position, callback, guesses)):
                 raise ModelError(backend.cause(errors))
         return guesses[:n]
 
@@ -78,10 +84,11 @@ class Guesser(ABC):
 class SmallModel(Guesser):
     """Its context has the history's first token, and then those from `_start` on. It reads them only to guess."""
 
-    def __init__(self, target: Context, own: Context, kind: str) -> None:
-        super().__init__(target, own, kind)
+    def __init__(self, target: Context, own: Context, kind: str, release: Release = Context.close) -> None:
+        super().__init__(target, own, kind, release)
         self._start = 1
         self._held: list[int] = []
+        self._unread = -1  # the last of them, if it is left for the batch of the next guess
 
     def count_unread(self, history: list[int]) -> int:
         seen = self._seen(history)
@@ -89,25 +96,26 @@ class SmallModel(Guesser):
 
     def catch_up(self, history: list[int]) -> None:
         seen, own = self._seen(history), self._own
-        n_same = common_length(self._held, seen)
+        n_same = min(common_length(self._held, seen), len(self._held) - (self._unread >= 0))
         if own.is_recurrent:  # its guesses cannot be taken back, so it goes back to before them
             n_same = own.checkpoints.last_within(n_same)
             n_same *= n_same > 0 and own.checkpoints.restore(own.ctx, n_same)
-        for at in range(n_same, len(seen), own.n_batch):
+        n_read = len(seen) - (n_same == len(seen) - 1 and not own.is_recurrent)
+        for at in range(n_same, n_read, own.n_batch):
             self._follow(seen[at : at + own.n_batch], at)
-        self._held = seen
+        self._held, self._unread = seen, seen[-1] if n_read < len(seen) else -1
         if own.is_recurrent:
             own.checkpoints.drop_after(0)
             own.checkpoints.take(own.ctx, len(seen))
 
     def guess(self, token: int, goes_on: Callable[[float], bool]) -> list[int]:
-        guesses = self._guess(token, len(self._held), goes_on)
-        self._held += [token, *guesses[:-1]]
+        guesses = self._guess(token, len(self._held), goes_on, self._unread)
+        self._held, self._unread = [*self._held, token, *guesses[:-1]], -1
         return guesses
 
     def _seen(self, history: list[int]) -> list[int]:
         if len(history) - self._start > (WINDOW if self._held else LOOK_BACK):
-            self._start, self._held = len(history) - LOOK_BACK, []
+            self._start, self._held, self._unread = len(history) - LOOK_BACK, [], -1
         return history[:1] + history[self._start :]
 
 

@@ -16,7 +16,7 @@ from sfi_gguf.engine.guessers import LOOK_BACK, Guesser
 from sfi_gguf.errors import ModelError
 from sfi_gguf.policy.odds import Odds
 
-_READING = 0.2  # of a guess: what it costs to read a token
+_READING = 0.15  # of a guess: what it costs to read a token
 _PATIENCE = 0.3  # of the steps so far: the most that catching up may cost, so that a short reply loses little
 _FREE = 2.0  # steps that it may always cost
 
@@ -65,10 +65,11 @@ class Guessing:
         """
         if self._has_failed or self._odds.n_resting:
             return 0.0
-        if (rate := self._odds.rate(costs, self._each())) < 1 and self._seconds:
+        if not self._odds.may_pay(costs, self._each()):
             self._odds.rest()
+            return 0.0
         if n_together == 1 or not self._is_exact:
-            return rate
+            return max(self._odds.rate(costs, self._each()), 1.0)  # only guessing tells whether it does pay
         share = costs[min(n_together, len(costs)) - 1] / min(n_together, len(costs))
         return self._odds.rate([(cost - 1 + share) / share for cost in costs], self._each() / share)
 
@@ -86,11 +87,8 @@ class Guessing:
                 return []
             if n_unread * _READING * each > _FREE + _PATIENCE * self._n_written:
                 return []
-            if n_unread > 1:
-                guesser.catch_up(history)
+            guesser.catch_up(history)
             began = time.perf_counter()
-            if n_unread <= 1:  # the last guess of a draft that was all right, which is part of the price
-                guesser.catch_up(history)
             guesses = guesser.guess(token, goes_on)
             self._seconds.append((time.perf_counter() - began) / len(guesses))
             known = list(takewhile(range(self._model.n_vocab).__contains__, guesses))  # its own may be padded

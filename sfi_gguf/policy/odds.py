@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
 _LEVELS = 5  # of confidence
 _USUAL = 0.7  # the chance that a guess is right, before any has been tried
 _PRIOR_WEIGHT = 3  # of that, in guesses
-_MEMORY = 0.98  # what an earlier guess still counts after a later one
+_DOUBT = 1.0  # standard errors by which that chance may be better than it has been
+_TRIAL = 25  # guesses; with fewer, it has never paid
+_MEMORY = 0.995  # what an earlier guess still counts after a later one
 _FIRST_REST, _LONGEST_REST = 64, 1024  # tokens
 
 
@@ -38,15 +41,17 @@ class Odds:
 
     def rate(self, costs: Sequence[float], each: float) -> float:
         """The tokens to expect for the time of a single step, with drafts of the best length."""
-        usual, expected, best = self._usual(), 1.0, 0.0
-        for n in range(1, len(costs)):
-            expected += usual**n
-            best = max(best, expected / (costs[n] + n * each))
-        return best
+        return _best_rate(self._usual(), costs, each)
+
+    def may_pay(self, costs: Sequence[float], each: float) -> bool:
+        """With the benefit of the doubt, so that a few wrong guesses do not put a good model to rest."""
+        usual = self._usual()
+        error = math.sqrt(usual * (1 - usual) / (sum(self._tried) + _PRIOR_WEIGHT))
+        return _best_rate(min(usual + _DOUBT * error, 1.0), costs, each) > 1
 
     def rest(self) -> None:
         """It does not pay. It will get a fresh chance, after a longer time each time that it fails again."""
-        is_new = sum(self._tried) < 0.5 / (1 - _MEMORY)
+        is_new = sum(self._tried) < _TRIAL
         self.n_resting = self._next_rest if is_new else _FIRST_REST
         self._next_rest = min(4 * self.n_resting, _LONGEST_REST)
         self._fade(1 / max(sum(self._tried), 1))
@@ -79,6 +84,14 @@ class Odds:
 
     def _fade(self, factor: float) -> None:
         self._right, self._tried = ([count * factor for count in counts] for counts in (self._right, self._tried))
+
+
+def _best_rate(chance: float, costs: Sequence[float], each: float) -> float:
+    expected, best = 1.0, 0.0
+    for n in range(1, len(costs)):
+        expected += chance**n
+        best = max(best, expected / (costs[n] + n * each))
+    return best
 
 
 def _level(confidence: float) -> int:
