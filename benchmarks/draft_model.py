@@ -73,7 +73,7 @@ def transposed(state: bytes, n_rows: int, n_layers: int, width: int) -> bytes:
     """An f16 cache as stock holds it without flash attention, so that the prompt need not be read again."""
     layer = 12 + 2 * n_rows * width  # a type, a size and the rows
     keys, values = len(state) - 2 * n_layers * layer, len(state) - n_layers * layer
-    parts = [state[: keys - 8], struct.pack("<II", 1, n_layers), state[keys:values]]
+    parts = [state[: keys - 16], struct.pack("<I", 1), state[keys - 12 : values]]
     for at in range(values, len(state), layer):
         rows = np.frombuffer(state, np.uint16, n_rows * width, at + 12).reshape(n_rows, width)
         parts += [state[at : at + 4], struct.pack("<II", 2, width), rows.T.tobytes()]

@@ -40,9 +40,14 @@ def reading(weights: Weights, tokens: list[int], depth: int, threads: int) -> No
             with closing(open_context(weights, config, start + 512, "f16")) as context:
                 assert context.fill(tokens[:start])
                 sparse = range(start, depth) if config.sfi else range(0)
-                batches = [tokens[at : at + config.n_batch] for at in range(start, start + 512, config.n_batch)]
+                batches = [tokens[at : at + context.n_batch] for at in range(start, start + 512, context.n_batch)]
                 each.append(sum(timed(partial(context.decode, b, sparse=sparse, to_come=depth)) for b in batches) / 512)
-        print(f"at {start}, tokens/s: ours, flash, no flash:", *(f"{1 / s[-1]:.1f}" for s in seconds.values()))
+        names = {ours: "ours", stock[0]: "stock with flash attention", stock[1]: "without"}
+        print(f"at {start}, tokens/s:", ", ".join(f"{names[c]} {1 / s[-1]:.1f}" for c, s in seconds.items()))
+        if len(seconds) > 2:
+            both = sorted(stock, key=lambda config: sum(seconds[config]))
+            if sum(seconds[both[1]]) > 1.3 * sum(seconds[both[0]]):  # it gets no more turns
+                del seconds[both[1]]
     mine, *theirs = (depth * statistics.mean(each) for each in seconds.values())
     print(f"reading: {mine:.0f} s, {min(theirs) / mine:.2f}x stock's best", flush=True)
 

@@ -6,6 +6,7 @@
 #include <exception>
 
 struct sfi_guesser {
+    llama_context *        heard; // the model's context, for a head
     llama_context *        own;
     common_speculative_ptr speculative;
     common_batch           batch;
@@ -35,7 +36,10 @@ sfi_guesser * sfi_guesser_open(llama_context * target, llama_context * own, cons
         params.draft.ctx_dft          = own;
 
         common_speculative_ptr speculative(common_speculative_init(params, 1));
-        return speculative ? new sfi_guesser{own, std::move(speculative), common_batch(target)} : nullptr;
+        const bool             is_head = params.types[0] != COMMON_SPECULATIVE_TYPE_DRAFT_SIMPLE;
+        return speculative
+                   ? new sfi_guesser{is_head ? target : nullptr, own, std::move(speculative), common_batch(target)}
+                   : nullptr;
     } catch (const std::exception &) {
         return nullptr;
     }
@@ -77,4 +81,13 @@ int32_t sfi_guesser_guess(sfi_guesser * guesser, int32_t unread, int32_t token, 
     return int32_t(result.size());
 }
 
-void sfi_guesser_free(sfi_guesser * guesser) { delete guesser; }
+void sfi_guesser_free(sfi_guesser * guesser) {
+    llama_context * const heard = guesser->heard;
+    delete guesser;
+    if (heard) { // upstream leaves these outputs on, and the last layer could then skip nothing of a prompt
+        llama_set_embeddings_nextn(heard, false, false);
+        for (int32_t layer = 0; layer < llama_model_n_layer(llama_get_model(heard)); ++layer) {
+            llama_set_embeddings_layer_inp(heard, uint32_t(layer), false);
+        }
+    }
+}

@@ -20,7 +20,7 @@ from sfi_gguf.atomic import remove_abandoned
 from sfi_gguf.chat import storage
 from sfi_gguf.chat.attachments import Attachments, attach
 from sfi_gguf.chat.document import Document, File, checked_documents, read_files
-from sfi_gguf.chat.events import Message, Result
+from sfi_gguf.chat.events import Coverage, Message, Result
 from sfi_gguf.chat.long.aside import Aside
 from sfi_gguf.chat.long.reader import may_cut
 from sfi_gguf.chat.long.shelf import Shelf
@@ -155,10 +155,13 @@ class Conversation:
         messages = checked_messages(self.messages)
         documents, tools = self._attachments.within(self._messages), checked(self.options).get("tools")
         state, tools = self._state, tools or self._last_tools
-        keys = [turn.key for turn in Shelf(messages, documents).turns] if state.picked else []
+        keys = [turn.key for turn in Shelf(messages, documents).turns] if state.picked or state.coverage else []
         picked = {key: state.picked[key] for key in keys if key in state.picked}
         way = state.way if documents else None
-        saved = storage.Saved(list(self._messages), self.model.name, state.today, documents, tools, way, picked)
+        coverage = {key: state.coverage[key] for key in keys if key in state.coverage}
+        saved = storage.Saved(
+            list(self._messages), self.model.name, state.today, documents, tools, way, picked, coverage
+        )
         storage.write(path, saved)
         beside = storage.kv_path(path)
         if not _starts_with(messages, self._in_file):
@@ -192,6 +195,7 @@ class Conversation:
         conversation._attachments.add(saved.documents)
         conversation._state.saved_kv, conversation._state.today = storage.kv_path(path), saved.date
         conversation._state.way, conversation._state.picked = saved.overflow, dict(saved.picked)
+        conversation._state.coverage = dict(saved.coverage)
         conversation._in_file = checked_messages(saved.messages)
         return conversation
 
@@ -295,6 +299,10 @@ class Conversation:
         if task.only_reads or is_empty:
             return
         message, self._state.way = result.message, result.coverage.way if result.coverage else None
+        if result.coverage or self._state.coverage:
+            for turn in Shelf(shown, task.documents).turns[-1:]:
+                self._state.coverage.pop(turn.key, None)
+                self._state.coverage |= {turn.key: result.coverage} if result.coverage else {}
         if task.options.get("continue_final_message"):
             message, shown = joined(shown[-1], message), shown[:-1]
         n_replaced = bool(self._messages) and self._messages[-1] is replaced
@@ -332,6 +340,19 @@ def follow(follower: Conversation, leader: Conversation) -> None:
     """Gives `follower` all that makes the prompt of `leader`. It keeps a KV cache of its own."""
     follower.messages, follower._attachments = list(leader.messages), leader._attachments  # noqa: SLF001
     follower._state.today, follower._state.saved_kv = leader._state.today, leader._state.saved_kv  # noqa: SLF001
+
+
+def take_over(heir: Conversation, earlier: Conversation) -> None:
+    """For another model: how the earlier replies saw their files."""
+    ours, theirs = heir._state, earlier._state  # noqa: SLF001
+    ours.way, ours.picked, ours.coverage = theirs.way, theirs.picked, theirs.coverage
+
+
+def coverages(conversation: Conversation) -> dict[int, Coverage]:
+    """Of the replies that did not see their files whole, by the index of the message that they answer."""
+    known = conversation._state.coverage  # noqa: SLF001
+    turns = Shelf(checked_messages(conversation.messages), ()).turns if known else []
+    return {turn.at: known[turn.key] for turn in turns if turn.key in known}
 
 
 def texts_in(conversation: Conversation) -> set[str]:

@@ -27,6 +27,7 @@ _CORE = 0.1  # of a window's best row: what another needs to be in the passage
 _WEAKEST = 0.1  # of the first source's score
 _REACH = 200  # characters by which a passage may grow at each end
 _BREAKS = [re.compile(pattern) for pattern in (r"\n\n|[.!?][\"”’)]*\s|[。！？]", r"\n", r"\s")]
+_WORD = re.compile(r"[\u2e80-\ud7af]|\d+|[^\W\d\u2e80-\ud7af]{3,}")  # or a character of East Asia
 _PASTED, _QUESTION = 1000, 500  # characters: the least for a message to count as a document, and the most for its end
 
 
@@ -43,13 +44,23 @@ class Excerpt(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class Note(Excerpt):
-    """What the model wrote about the place that is its `name`. `origin` is where it looked most as it did."""
+    """What the model wrote about the place that is its `name`. `origins` are where it looked as it did."""
 
-    origin: Source | None = None
+    origins: tuple[Source, ...] = ()
 
     @property
     def place(self) -> str:
         return self.name
+
+    def origin_of(self, words: str) -> Source | None:
+        """The one that has most of some of its words. None rather than a place that says something else."""
+        wanted = set(_WORD.findall(words.lower()))
+
+        def n_shared(source: Source) -> int:
+            return len(wanted.intersection(_WORD.findall(source.text.lower())))
+
+        best = max(self.origins, key=n_shared, default=None)
+        return best if best and 2 * n_shared(best) > len(wanted) else None
 
 
 class _Place(NamedTuple):
@@ -85,7 +96,7 @@ class SourceFinder:
     def sources(self) -> tuple[Source, ...]:
         """The best first."""
         scores = np.where(self._counts, np.nan_to_num(self._scores), 0)
-        found: list[Source] = []
+        found: list[Source | None] = []
         best = 0.0
         while scores.any() and len(found) < MAX_SOURCES:
             sums = np.convolve(scores, np.ones(_WINDOW))
@@ -95,9 +106,9 @@ class SourceFinder:
             source, rows = self._passage(scores, range(max(last + 1 - _WINDOW, 0), min(last + 1, len(scores))))
             scores[rows.start : rows.stop] = 0
             found.append(source)
-        return tuple(dict.fromkeys(found))
+        return tuple(dict.fromkeys(filter(None, found)))
 
-    def _passage(self, scores: np.ndarray, window: range) -> tuple[Source, range]:
+    def _passage(self, scores: np.ndarray, window: range) -> tuple[Source | None, range]:
         top = window.start + int(scores[window.start : window.stop].argmax())
         core = [row for row in window if scores[row] >= _CORE * scores[top]]
         place = self._places[bisect.bisect_left(self._places, self._starts[top + 1], key=lambda each: each.start) - 1]
@@ -115,10 +126,9 @@ class SourceFinder:
         line = place.document.first_line + text.count("\n", 0, start)
         page = place.document.page if isinstance(place.document, Excerpt) else page
         source = Source(place.document.name, page, (line, line + text.count("\n", start, end)), text[start:end])
-        if isinstance(place.document, Note) and place.document.origin:
-            source = place.document.origin
+        origin = place.document.origin_of(source.text) if isinstance(place.document, Note) else source
         rows = self._rows_of(byte_at(start), byte_at(end))
-        return source, range(min(rows.start, top), max(rows.stop, top + 1))
+        return origin, range(min(rows.start, top), max(rows.stop, top + 1))
 
     def _rows_of(self, start: int, end: int) -> range:
         return range(int(np.searchsorted(self._starts, start, "right")) - 1, int(np.searchsorted(self._starts, end)))

@@ -7,13 +7,14 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from sfi_gguf.atomic import write_atomic
 from sfi_gguf.chat.attachments import Attachments
 from sfi_gguf.chat.document import Document
-from sfi_gguf.chat.events import Message
+from sfi_gguf.chat.events import Coverage, Message
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.chat.task import Picked
 from sfi_gguf.errors import InputError, StateError
@@ -31,6 +32,7 @@ class Saved(NamedTuple):
     tools: Sequence[Any] = ()
     overflow: Literal["skim", "parts"] | None = None  # if the last reply did not see its files whole
     picked: Mapping[str, Picked] = {}
+    coverage: Mapping[str, Coverage] = {}
 
 
 def kv_path(path: str | os.PathLike[str]) -> Path:
@@ -45,6 +47,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     content |= {"attachments": places} if (places := _places(saved)) else {}
     content |= {"overflow": saved.overflow} if saved.overflow else {}
     content |= {"skimmed": {key: each._asdict() for key, each in saved.picked.items()}} if saved.picked else {}
+    content |= {"coverage": {key: asdict(each) for key, each in saved.coverage.items()}} if saved.coverage else {}
     content |= {"messages": saved.messages}
     try:
         text = json.dumps(content, ensure_ascii=False, indent=1)
@@ -84,7 +87,8 @@ def read(path: str | os.PathLike[str]) -> Saved:
     documents = list(_documents(content.get("attachments"), messages))
     model, tools = model if isinstance(model, str) else None, tools if isinstance(tools, list) else ()
     overflow = content.get("overflow") if content.get("overflow") in ("skim", "parts") else None
-    return Saved(messages, model, _date(content.get("date")), documents, tools, overflow, _picked(content))
+    day = _date(content.get("date"))
+    return Saved(messages, model, day, documents, tools, overflow, _picked(content), _coverage(content))
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -127,6 +131,13 @@ def _picked(content: dict[str, Any]) -> dict[str, Picked]:
     try:
         picked = {key: Picked(**each) for key, each in content["skimmed"].items()}
         return {key: each._replace(passages=[*map(int, each.passages)]) for key, each in picked.items()}
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
+        return {}
+
+
+def _coverage(content: dict[str, Any]) -> dict[str, Coverage]:
+    try:
+        return {key: Coverage(e["way"], int(e["used"]), int(e["total"])) for key, e in content["coverage"].items()}
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
         return {}
 

@@ -40,6 +40,7 @@ class ConversationState:
     today: date | None = None  # templates put the date before the document, so a chat keeps that of its first turn
     picked: dict[str, Picked] = field(default_factory=dict)  # by `Asked.key`
     way: Literal["skim", "parts"] | None = None  # of the last reply's `Coverage`
+    coverage: dict[str, Coverage] = field(default_factory=dict)  # by `Asked.key`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,6 +58,7 @@ class Turn:
             pieces=self._weights if task.messages else None,  # a completion's tokens must stay exactly as they are
             saved_kv=self.owner.saved_kv if self.owner else None,
             starts_turn=not task.messages or task.messages[-1]["role"] != "tool",
+            is_stored=not task.view or task.view.coverage is not None,  # a book's parts would push out all else
         )
 
     def start(self, admission: Admission) -> range:

@@ -60,7 +60,7 @@ def _about(name: str) -> tuple[Path, int, list[tuple[str, str]]]:
     applies = f"applies, with the {status.kernel} kernel, beyond {SfiConfig().budget(0):,} tokens"
     fitting = "all fit now" if model.n_ctx >= trained else f"now {responder_of(model).pool.capacity.summary}"
     no_drafts = status.reason or status.draft_reason
-    guesser = "its own head" if header.has_draft_head else "a draft model, if you give one with -md"
+    guesser = "its own head" if header.drafts_for_itself else "a draft model, if you give one with -md"
     facts = [
         ("model", str(model.path)),
         ("weights", f"{size(header.n_bytes)}, {header.metadata['general.architecture']}, {n_layers} layers"),

@@ -38,7 +38,7 @@ class DraftFile:
     def of(cls, path: Path, header: Header, given: Path | None) -> DraftFile | None:
         """The `given` one, or else the model's own head if it has one."""
         if given is None:
-            return cls(OWN_HEAD, path, header) if header.has_draft_head and header.key("nextn_predict_layers") else None
+            return cls(OWN_HEAD, path, header) if header.drafts_for_itself else None
         found = check_draft_model(given, path, header)
         return cls(EAGLE if found.metadata["general.architecture"] == "eagle3" else MODEL, given, found)
 

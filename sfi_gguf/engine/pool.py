@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
+
 from sfi_gguf.engine import runner
 from sfi_gguf.engine.kv_store import KvStore
 from sfi_gguf.engine.memory import SHORT, Capacity
 from sfi_gguf.engine.prefix import Match, common_length, match
 from sfi_gguf.engine.request import Job
 from sfi_gguf.engine.runner import Cancel
-from sfi_gguf.engine.slots import WORTH_COPYING, Slot, Slots
+from sfi_gguf.engine.slots import WORTH_COPYING, Slot, Slots, Storing
 from sfi_gguf.policy.reading import sparse_positions
 
 _SMALL_LOSS = 512  # tokens
+
+_log = logging.getLogger("sfi_gguf")
 
 
 class Pool:
@@ -22,6 +26,7 @@ class Pool:
         self.store = store
         self.capacity = capacity
         self._last_offered: Slot | None = None  # until it is used again
+        slots.before_drop = self._store
 
     def take(self, job: Job, owner: object | None, submitted: float, cancel: Cancel) -> tuple[Slot, list[int]] | None:
         """A context that holds as much as possible of the prompt but its last token, and the prompt in its tokens.
@@ -37,13 +42,15 @@ class Pool:
                 return None
             raise runner.failure()
         self.slots.touch(slot)
-        self._last_offered = None
+        if kept.get(slot, 0) < min(slot.n_prompt, len(slot.context.tokens)) - _SMALL_LOSS:
+            self._store(slot)  # before it is written over
+        self._last_offered = slot.storing = None
         if slot in kept and _ran_beside(slot, owner, submitted):
             n_held = max(n_held, common_length(slot.context.tokens, job.prompt))
             slot.context.rewind(kept[slot])
         self._load_better_file(slot, job, n_held, cancel)
         slot.prompt = self._rewind_to(slot, job)
-        slot.n_prompt, slot.sparse = len(slot.prompt), _sparse_from_start(job)
+        slot.n_prompt, slot.asked, slot.sparse = len(slot.prompt), job.prompt, _sparse_from_start(job)
         return slot, slot.prompt
 
     def is_being_read(self, job: Job) -> bool:
@@ -62,17 +69,31 @@ class Pool:
         matches = ((match(tokens, job.prompt, job.pieces), len(tokens)) for tokens in held)
         return max(matches, key=lambda found: (found[0], -found[1]), default=(Match(0, 0), 0))
 
-    def offer(self, slot: Slot) -> None:
+    def offer(self, slot: Slot, when: Storing) -> None:
         """To the prompt cache, after a reply."""
-        self.store.offer(slot)
-        self._last_offered = slot
+        slot.storing, self._last_offered = when, slot
+
+    def store_offered(self) -> None:
+        for slot in self.slots.all:
+            if slot.storing == "when idle":
+                self._store(slot)
 
     def forget(self, marks: frozenset[str], staying: frozenset[str]) -> None:
         """Takes these texts out of the prompt cache. If the last context holds only what stays, it fills the gap."""
         if marks and self.store.cache:
             self.store.cache.forget(marks)
+            for each in self.slots.all:
+                each.storing = each.storing if marks.isdisjoint(each.marks) else None
             if (slot := self._last_offered) in self.slots.all and slot.marks <= staying:
                 self.store.offer(slot)
+
+    def _store(self, slot: Slot) -> None:
+        is_due, slot.storing = slot.storing, None
+        try:
+            if is_due:
+                self.store.offer(slot)
+        except Exception:
+            _log.exception("a background job failed")
 
     def _count_usable(self, slot: Slot, job: Job, owner: object | None, submitted: float) -> int:
         if len(job.prompt) >= self.capacity.limits[slot.shape.types]:
@@ -152,8 +173,8 @@ def _count_alike(slot: Slot, job: Job) -> int:
     A request takes only that from one that ran beside it. So its reply does not depend on their timing.
     """
     ours, theirs = _sparse_from_start(job), slot.sparse
-    if job.prompt == slot.prompt and ours == theirs:
-        return len(job.prompt) - 1
+    if job.prompt == slot.asked and ours == theirs:
+        return len(slot.prompt) - 1
     ends = [slot.context.first_stop(len(prompt)) for prompt in (job.prompt, slot.prompt)]
     if ours != theirs:
         ends.append(min(ours.stop, theirs.stop) if ours and theirs else (ours or theirs).start)

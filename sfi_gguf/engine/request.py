@@ -25,6 +25,7 @@ class Job:
     pieces: Pieces | None = None  # with these, the same text in other tokens counts as cached
     saved_kv: Path | None = None  # a file that may hold its start
     starts_turn: bool = True  # as in `Context.read`
+    is_stored: bool = True  # in the prompt cache
 
     @property
     def is_dense(self) -> bool:

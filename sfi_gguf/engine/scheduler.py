@@ -41,6 +41,7 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._may_admit = False  # something has changed since the waiting were last looked at
         self._clock = 0.0  # the `served` of those who ran last
+        self._entry = 0.0  # that of newcomers, who pay for earlier ones that ended in their first turn
 
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._open: dict[Request, None] = {}
@@ -105,7 +106,10 @@ class Scheduler:
     def _serve(self) -> None:
         with backend.logged():
             while self._running or self._waiting or not self._is_ending:
-                self._turn()
+                try:
+                    self._turn()
+                except BaseException as error:  # such as MemoryError. Whose it is, nobody knows
+                    self._fail_running(error)
             self._pool.slots.close()
             self._on_close()
         self._ended.set()
@@ -115,6 +119,8 @@ class Scheduler:
         chosen = self._schedule()
         self._run(chosen)
         self._hand_out(chosen)
+        if not (self._running or self._waiting):  # a write takes seconds, in which no reply would go on
+            self._pool.store_offered()
 
     def _schedule(self) -> list[Sequence]:
         """What runs next: one that reads a batch of its prompt, or all that write.
@@ -145,6 +151,7 @@ class Scheduler:
             self._step(chosen)
         for sequence in chosen:
             sequence.served = self._clock + time.perf_counter() - began
+            sequence.n_turns += 1
 
     def _hand_out(self, chosen: list[Sequence]) -> None:
         for sequence in chosen:
@@ -152,6 +159,7 @@ class Scheduler:
                 with self._failing_alone(sequence):
                     sequence.write()
                     if sequence.reason:
+                        self._entry = sequence.served if sequence.n_turns == 1 else self._entry
                         self._finish(sequence)
 
     # Its parts.
@@ -167,6 +175,10 @@ class Scheduler:
 
     def _keep_ready(self) -> list[Sequence]:
         """The running ones that have the memory to go on. While any lacks it, nobody is admitted."""
+        for sequence in [each for each in self._waiting if each.request.cancelled.value]:
+            with self._failing_alone(sequence):
+                sequence.reason = "cancelled"
+                self._finish(sequence)
         ready = []
         for sequence in self._running.copy():
             with self._failing_alone(sequence):
@@ -199,8 +211,6 @@ class Scheduler:
             request = sequence.request
             with self._failing_alone(sequence):
                 if request.cancelled.value:
-                    sequence.reason = "cancelled"
-                    self._finish(sequence)
                     continue
                 is_next = request.owner is None or not any(request.owner is owner for owner in owners)
                 owners.append(request.owner)
@@ -230,6 +240,7 @@ class Scheduler:
         sequence.enter(slot, prompt, self._draft_model if job.max_tokens != 0 else None)
         self._waiting.remove(sequence)
         self._running.append(sequence)
+        sequence.served = self._entry
         slot.busy = True
         if not sequence.has_started and request.claim():
             sequence.has_started, context = True, slot.context
@@ -263,9 +274,18 @@ class Scheduler:
         self._open.pop(request, None)
         if has_run:
             sequence.slot.marks = request.marks()
-            if sequence.forgotten.isdisjoint(sequence.slot.marks):
-                self._pool.offer(sequence.slot)
+            if sequence.job.is_stored and sequence.forgotten.isdisjoint(sequence.slot.marks):
+                is_paused = sequence.job.max_tokens == 0 and sequence.reason == "cancelled"  # for something urgent
+                self._pool.offer(sequence.slot, "when dropped" if is_paused else "when idle")
             self._pool.slots.tidy()
+
+    def _fail_running(self, error: BaseException) -> None:
+        """Their caches go too, since a batch may have run that they know nothing of."""
+        _log.debug("the scheduler's turn failed", exc_info=error)
+        for sequence in self._running.copy():
+            with self._failing_alone(sequence):
+                raise error
+            self._pool.slots.drop(sequence.slot)
 
     def _cut_short(self, sequence: Sequence, error: ModelError) -> None:
         _log.warning("the reply cannot go on: %s", error)

@@ -27,6 +27,7 @@ class Sequence:
         self.submitted = time.perf_counter()
         self.is_prepared = self.has_started = False
         self.served = 0.0  # its place in the scheduler's sharing of time
+        self.n_turns = 0
         self.forgotten = frozenset[str]()  # marks that were deleted since it was submitted
         self.tokens: list[int] = []  # the prompt, and the reply so far
         self.watched = range(0)

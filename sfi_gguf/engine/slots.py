@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Literal
 
 from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.context import Context
@@ -17,6 +18,8 @@ from sfi_gguf.runtime.weights import Weights
 
 MAX_IDLE = 4  # contexts of a kind: short or long, a conversation's or nobody's
 WORTH_COPYING = 64  # tokens that another context or a file must save
+
+Storing = Literal["when idle", "when dropped"]
 
 _log = logging.getLogger("sfi_gguf")
 
@@ -34,8 +37,10 @@ class Slot:
     is_abandoned: bool = False  # by its conversation, so it goes once it is idle
     n_prompt: int = 0  # where its last reply starts
     prompt: list[int] = field(default_factory=list)  # which it may not have read yet
+    asked: list[int] = field(default_factory=list)  # the same text, as the request spelled it
     sparse: range = range(0)  # where that would be read sparsely from its start
     marks: frozenset[str] = frozenset()  # of the texts in its last prompt and reply, for the prompt cache
+    storing: Storing | None = None  # it is still to be written to the prompt cache
 
     @property
     def is_short(self) -> bool:
@@ -46,6 +51,7 @@ class Slots:
     def __init__(self, weights: Weights, config: ContextConfig, capacity: Capacity) -> None:
         self.all: list[Slot] = []  # the least recently used first
         self.config = config
+        self.before_drop: Callable[[Slot], None] = lambda _: None
         self._weights = weights
         self._capacity = capacity
         self._warn_once: Callable[[str], None] = functools.cache(_log.warning)
@@ -114,7 +120,8 @@ class Slots:
     def drop(self, slot: Slot | None) -> None:
         if slot in self.all:
             self.all.remove(slot)
-            slot.context.close()
+            with closing(slot.context):
+                self.before_drop(slot)
 
     def close(self) -> None:
         while self.all:

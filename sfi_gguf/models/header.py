@@ -17,6 +17,10 @@ _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _LONGEST_KEPT_ARRAY = 1024  # keeps per-layer lists, drops per-token ones
 _LONGEST_TOKEN = 1 << 16  # bytes that are kept of one, whose length may be damaged
 _BLOCKS = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}  # (values, bytes) in a block
+_WITH_HEADS = (
+    "cohere2moe", "glm4moe", "hy_v3", "mellum", "mimo2", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen3next",
+    "qwen4exp", "step35",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Header:
     tokens: Sequence[bytes] = field(default=(), repr=False)
     has_position_weights: bool = False  # as BERT has; it then cannot read past its trained length
     has_draft_head: bool = False  # layers for multi-token prediction
+
+    @property
+    def drafts_for_itself(self) -> bool:
+        """Other architectures' heads are in their files too, but llama.cpp cannot run them."""
+        is_known = self.metadata["general.architecture"] in _WITH_HEADS
+        return is_known and self.has_draft_head and bool(self.key("nextn_predict_layers"))
 
     @property
     def n_layers(self) -> int:

@@ -60,8 +60,9 @@ class Job:
         if self.is_open:
             self._has_ended = True
             self._tell(why)
-            if not (self._next and self._next.cancel()):
-                self._next = asyncio.create_task(self._close(why))
+            if self._next:
+                self._next.cancel()
+            self._next = asyncio.create_task(self._close(why, self._next))
 
     def _tell(self, news: Update) -> None:
         if self._news.done():
@@ -76,7 +77,9 @@ class Job:
         self._has_ended |= isinstance(update, Done | ApiError)
         return update
 
-    async def _close(self, why: ApiError) -> Update:
+    async def _close(self, why: ApiError, pulling: asyncio.Task[Update] | None) -> Update:
+        if pulling:  # if it was cancelled before it began, the work has heard nothing
+            await asyncio.wait([pulling])
         await self._updates.aclose()
         return why
 

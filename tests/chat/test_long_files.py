@@ -109,6 +109,13 @@ def test_many_files_are_listed_and_a_short_one_stays_whole(model, prompts):
     assert "The files: book.txt, short.txt" in prompts[-1] and "A memo of mine." in prompts[-1]
 
 
+def test_a_file_that_comes_with_a_later_question_is_seen_whatever_the_search_finds(model, prompts):
+    chat = Conversation(model, **SKIM)
+    chat.ask("violin", files=[BOOK])
+    chat.ask("ferry", files=[Document("essay", book(7).replace("Paragraph", "Essay"))])
+    assert "Essay p0x" in prompts[-1]
+
+
 def test_turns_that_are_sent_at_once_keep_their_order(model):
     chat = Conversation(model, temperature=0)
     replies = [chat.stream("one", files=[BOOK], **SKIM), chat.stream("two", overflow="drop")]
@@ -125,11 +132,13 @@ def test_sources_point_into_the_original_file():
         prompt = f"<user>{document.text}</user>".encode()
         finder = SourceFinder(list(prompt), Bytes(), [document])
         finder._scores[prompt.index(b"key")] = 1
-        return finder.sources()[0]
+        return next(iter(finder.sources()), None)
 
     found = source(Excerpt("a.pdf", "It rained.\nThe key is here.", first_line=500, page=12))
     assert found == Source("a.pdf", 12, (501, 501), "The key is here.")
-    assert source(Note("a.pdf p. 1 to a.pdf p. 20", "A key is named.", origin=found)) == found
+    other = Source("a.pdf", 3, (9, 9), "The ferry is late.")
+    assert source(Note("a.pdf p. 1 to a.pdf p. 20", "The key was here.", origins=(other, found))) == found
+    assert source(Note("a.pdf p. 1 to a.pdf p. 20", "The key was here.", origins=(other,))) is None
 
 
 def test_parts_cover_every_paragraph_once_and_the_reply_has_a_note_on_each(model, prompts):
@@ -151,7 +160,10 @@ def test_parts_cover_every_paragraph_once_and_the_reply_has_a_note_on_each(model
 def test_notes_that_do_not_fit_are_merged_in_rounds(tmp_path, prompts):
     path = write_script_model(tmp_path / "m.gguf", ["walrus " * 20], CHAT_TEMPLATE)
     with open_model(path, n_ctx=2048) as model:
-        result = Conversation(model, **PARTS).ask("Who?", files=[SHORTER])
+        result = (chat := Conversation(model, **PARTS)).ask("Who?", files=[SHORTER])
+        n_prompts = len(prompts)
+        chat.regenerate().result()
+        assert len(prompts) == n_prompts + 1  # the merges are kept too
     merges = [prompt for prompt in prompts if "Merge these notes" in prompt]
     n_used = [prompt.count("---\nwalrus") for prompt in (*merges, prompts[-1])]
     assert sum(n_used) == result.coverage.total + len(merges)  # each note goes into one merge, or into the reply
@@ -178,7 +190,7 @@ def interrupt(path, monkeypatch, **settings):
 @pytest.mark.parametrize(("damage", "n_parts"), [({}, 2), ({"format_version": 2}, 4), ({"notes": [1]}, 4)])
 def test_a_reading_goes_on_in_another_process(path, monkeypatch, prompts, tmp_path, damage, n_parts):
     interrupt(path, monkeypatch, cache_dir=tmp_path)
-    (notes,) = tmp_path.glob("*.sfi-notes")
+    (notes,) = tmp_path.glob("*.sfi-*")  # and no part's KV
     notes.write_text(json.dumps(json.loads(notes.read_text()) | damage))
     prompts.clear()
     with open_model(path, n_ctx=4608, cache_dir=tmp_path) as model:

@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import shutil
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -30,8 +31,18 @@ def text(cache):
 def test_a_skimmed_chat_says_so_and_reopens_as_it_was(chat, hello):
     assert "--skim" in chat(hello, *SMALL, "Why?", status=1).err
     assert "from 2 of 10 passages" in chat(hello, *SMALL, "--skim", typed="p5x?").err
-    again = chat("--continue", "--skim-tokens", "1100", typed="p9x?").err
+    again = chat("--continue", "--skim-tokens", "1100", typed="p3x?").err
     assert "from 3 of 10 passages" in again and n_read(again)[0] < 600
+
+
+def test_a_skimmed_file_is_never_dropped_in_silence_and_its_answers_stay_labelled(chat, hello):
+    other = shutil.copy(hello, "other.gguf")
+    typed = "p5x?\n/whole\n/whole off\np6x?\n/skim off\np7x?\n/save a.md\n/exit"
+    told = chat(hello, *SMALL, "--skim", typed=typed, status=1).err
+    assert told.count(" of 10 passages") == 2 and "--whole (overflow" in told and "no longer sees" not in told
+    assert Path("a.md").read_text().count(" of 10 passages)") == 2
+    chat("--continue", typed=f"/model {other}\n/exit")
+    assert " of 10 passages)" in "".join(chat("--continue", typed="/history\n/exit"))
 
 
 @pytest.mark.parametrize(("answer", "told"), [("s", "of 10 passages"), ("w", "from notes on 4 parts"), ("", "--whole")])

@@ -114,7 +114,7 @@ ACTIONS = ["generate", "abandon", "rewind", "edit", "reset", "save", "load", "st
 
 @same_rounding
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "hybrid", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "hybrid", "lfm2", "qwen3moe"])
 @settings(max_examples=25)
 @given(actions=st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(1, 40)), min_size=4, max_size=10))
 def test_any_history_is_the_same_with_drafts(tiny, family, actions):

@@ -127,6 +127,34 @@ def test_nobody_starves_and_a_bad_request_does_not_wait(path):
         assert set(writing.result().text) == {B}
 
 
+def test_a_stream_of_one_token_requests_starves_no_reply(path, batches):
+    with open_model(path, parallel=2) as model:
+        shorts = [lambda i=i: model.complete(f"{A}{i}", temperature=0, max_tokens=1) for i in range(60)]
+        writing, *others = queued(model, lambda: model.complete(B, temperature=0), *shorts)
+        others[-1].result()
+        writing.cancel()
+        assert writing.result().reply_tokens > 10
+
+
+def test_the_prompt_cache_is_written_once_no_reply_would_wait_for_that(path, tmp_path):
+    with open_model(path, cache_dir=tmp_path) as model:
+        writing = model.complete(B, temperature=0)
+        model.complete(A + "x" * 1500, **GREEDY).result()
+        model.count_tokens("")
+        assert not list(tmp_path.glob("*.sfi-kv"))
+        writing.cancel()
+        writing.result()
+        model.count_tokens("")
+        assert len(list(tmp_path.glob("*.sfi-kv"))) == 1
+
+
+def test_a_failure_of_the_loop_itself_ends_the_running_replies_and_not_the_model(model, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises((MemoryError, ModelError)):
+        patch.setattr(type(model._scheduler), "_step", lambda *_: bytearray(1 << 60))
+        model.complete(A, **GREEDY).result()
+    assert model.complete(B, **GREEDY).result().text == B * 3
+
+
 def test_a_conversations_turns_run_one_after_another(model):
     chat = Conversation(model, **GREEDY)
     first, second = queued(model, lambda: chat.stream(A), lambda: chat.stream("more"))

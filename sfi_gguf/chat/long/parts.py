@@ -40,6 +40,8 @@ _NONE = re.compile(r"\W*(?:none\W*)?", re.IGNORECASE)
 _FRAME = 200  # tokens, for the texts above
 _BATCH = 256  # passages that are counted at once
 
+_Parts = Sequence[tuple[Sequence[Excerpt], int]]  # each with its tokens
+
 
 class Parts:
     """One question's reading. `room` is the tokens that its notes may have in the end."""
@@ -59,21 +61,14 @@ class Parts:
 
     def view(self) -> View:
         parts = list(self._parts())
-        responder = self._aside.responder
-        key = key_of(responder, self._shelf)
-        notes = _loaded(responder.notes.read(key))[: len(parts)]
-        marks = marks_of(texts_of(self._aside.messages, self._aside.documents) | {self._shelf.request} - {""})
-        if 0 < len(notes) < len(parts):
-            _log.warning("going on after part %d of %d, from the notes of an earlier reading", len(notes), len(parts))
-        for note in self._read(parts[len(notes) :]):
-            notes.append(note)
-            responder.notes.write(key, marks, [*map(_stored, notes)])
-        notes = self._merged([note for note in notes if not _NONE.fullmatch(note.text)])
+        key = key_of(self._aside.responder, self._shelf)
+        notes = self._noted(key, parts, _TAKE)
+        notes = self._merged(key, [note for note in notes if not _NONE.fullmatch(note.text)])
         if self._n_cut:
             _log.warning("%d notes were cut at %d tokens, so some facts may be missing", self._n_cut, self._longest)
         insert = "\n\n".join([_HEAD, quoted(notes) or _NOTHING, "--- End of notes ---"])
         messages = self._shelf.with_inserts({self._shelf.turns[-1].at: insert})
-        cited = [*self._shelf.short, *_with_places(notes)]
+        cited = [*self._shelf.short, *notes]
         return View(messages, cited, Coverage("parts", len(parts), len(parts)))
 
     def _parts(self) -> Iterator[tuple[list[Excerpt], int]]:
@@ -87,7 +82,19 @@ class Parts:
             part = excerpts(documents, passages[group])
             yield part, self._aside.count([quoted(part)])[0]
 
-    def _read(self, parts: Sequence[tuple[list[Excerpt], int]]) -> Iterator[Note]:
+    def _noted(self, key: str, parts: _Parts, instruction: str) -> list[Note]:
+        """A note on each part. They are kept under `key` as they come, and none is written twice."""
+        kept, aside = self._aside.responder.notes, self._aside
+        marks = marks_of(texts_of(aside.messages, aside.documents) | {self._shelf.request} - {""})
+        notes = _loaded(kept.read(key))[: len(parts)]
+        if 0 < len(notes) < len(parts):
+            _log.warning("going on after part %d of %d, from the notes of an earlier reading", len(notes), len(parts))
+        for note in self._read(parts[len(notes) :], instruction):
+            notes.append(note)
+            kept.write(key, marks, [*map(_stored, notes)])
+        return notes
+
+    def _read(self, parts: _Parts, instruction: str) -> Iterator[Note]:
         relay, began = self._aside.relay, time.perf_counter()
         before, total = 0, sum(n_tokens for _, n_tokens in parts)
 
@@ -103,30 +110,31 @@ class Parts:
                 if 0 < done < n:
                     report(before + size * done // n)
 
-            yield self._note(part, _TAKE, within)
+            yield self._note(part, instruction, within)
             report(before := before + size)
 
-    def _merged(self, notes: list[Note]) -> list[Note]:
+    def _merged(self, key: str, notes: list[Note]) -> list[Note]:
         """In rounds, until they fit."""
         while len(notes) > 1:
             sizes = self._aside.count([quoted([note]) for note in notes])
             if sum(sizes) + len(sizes) <= self._room - _FRAME:
                 break
             _log.warning("the %d notes do not fit the context, so they are merged", len(notes))
-            notes = [self._note(notes[group], _MERGE) for group in _groups(sizes, self._size, least=2)]
+            groups = [(notes[group], sum(sizes[group])) for group in _groups(sizes, self._size, least=2)]
+            key = hashlib.sha256(json.dumps([key, quoted(notes), self._longest]).encode()).hexdigest()[:32]
+            notes = self._noted(key, groups, _MERGE)
         return notes
 
-    def _note(
-        self, part: Sequence[Excerpt], instruction: str, on_progress: Callable[[int, int], None] = lambda *_: None
-    ) -> Note:
+    def _note(self, part: Sequence[Excerpt], instruction: str, on_progress: Callable[[int, int], None]) -> Note:
         content = f"{quoted(part)}\n\n{instruction.format(self._request)}"
-        view = View([{"role": "user", "content": content}], _with_places(part))
+        view = View([{"role": "user", "content": content}], part)
         result = self._aside.ask(view, {"max_tokens": self._longest}, on_progress)
         self._n_cut += result.finish_reason != "stop"
         first, last = part[0].place, part[-1].place
         text = "\n".join(dict.fromkeys(filter(None, map(str.strip, result.text.splitlines()))))
         name = first if first == last else f"{first.partition(' to ')[0]} to {last.rpartition(' to ')[2]}"
-        return Note(name, text, origin=next(iter(result.sources), None))
+        merged = tuple(origin for each in part if isinstance(each, Note) for origin in each.origins)
+        return Note(name, text, origins=merged or result.sources)
 
 
 def key_of(responder: Responder, shelf: Shelf) -> str:
@@ -148,20 +156,14 @@ def _groups(sizes: Sequence[int], most: int, least: int = 1) -> Iterator[slice]:
         yield slice(start, len(sizes))
 
 
-def _with_places(excerpts: Sequence[Excerpt]) -> list[Excerpt]:
-    """Those that can be a source: a note only stands for its origin."""
-    return [each for each in excerpts if not isinstance(each, Note) or each.origin]
-
-
 def _stored(note: Note) -> dict[str, Any]:
-    return {"place": note.name, "text": note.text, "source": note.origin and asdict(note.origin)}
+    return {"place": note.name, "text": note.text, "sources": [*map(asdict, note.origins)]}
 
 
 def _loaded(stored: list[Any]) -> list[Note]:
     """None of them if the file is damaged."""
     try:
-        origins = [each["source"] for each in stored]
-        sources = [each and Source(**each | {"lines": tuple(each["lines"])}) for each in origins]
-        return [Note(str(e["place"]), str(e["text"]), origin=s) for e, s in zip(stored, sources, strict=True)]
+        origins = [tuple(Source(**s | {"lines": tuple(s["lines"])}) for s in each["sources"]) for each in stored]
+        return [Note(str(e["place"]), str(e["text"]), origins=s) for e, s in zip(stored, origins, strict=True)]
     except (LookupError, TypeError):
         return []

@@ -40,9 +40,9 @@ def skimmed(aside: Aside, shelf: Shelf, index: Index, picked: MutableMapping[str
 def choose(
     shelf: Shelf, index: Index, query: str, n_tokens: int, count: Callable[[Sequence[str]], list[int]]
 ) -> list[int]:
-    """The best passages that fit, and the opening of a single file. The very best is taken even if it does not fit."""
+    """The best passages that fit, and an opening. The very best is taken even if it does not fit."""
     best = search.ranked(index, shelf.request, query, shelf.exchange)
-    opening = [0] * (len(shelf.documents) == 1)
+    opening = _opening(shelf, index, n_tokens)
     numbers = list(dict.fromkeys([*best[:1], *opening, *best]))[: n_tokens // _SMALLEST + 1]
     texts = [quoted(excerpts(index.documents, [index.passages[number]])) for number in numbers]
     frame, *sizes = count(["\n\n".join([_HEAD, _names(shelf), _TAIL]), *texts])
@@ -52,6 +52,15 @@ def choose(
             chosen.append(number)
             left -= size + 1
     return sorted(chosen)
+
+
+def _opening(shelf: Shelf, index: Index, n_tokens: int) -> list[int]:
+    """The first passage of a single file. "Summarise this" means the files that came with it, so all of short ones."""
+    files = set(shelf.turns[-1].files or shelf.documents)
+    wanted = {at for at, each in enumerate(index.documents) if each in files}
+    numbers = [number for number, passage in enumerate(index.passages) if passage.document in wanted]
+    is_short = sum(len(each.text) for each in files) <= 3 * n_tokens
+    return numbers if is_short and len(files) < len(shelf.documents) else numbers[: len(files) == 1]
 
 
 def shown(shelf: Shelf, index: Index, picked: MutableMapping[str, Picked]) -> View:

@@ -26,7 +26,7 @@ def recap(session: Session) -> None:
 def history(session: Session, _: str) -> None:
     if not session.conversation.messages:
         note("nothing has been said yet")
-    for role, documents, words in transcript.turns(session.conversation):
+    for role, documents, words in transcript.turns(session.conversation, labelled=True):
         note(role + (f", with {transcript.names(documents)}" if documents else ""), "bold")
         for line in [*printable(words).splitlines(), ""]:
             tell(line)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sfi_gguf.chat import storage
-from sfi_gguf.chat.conversation import Conversation
+from sfi_gguf.chat.conversation import Conversation, coverages, take_over
 from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Result, Source
 from sfi_gguf.chat.options import Options
@@ -46,6 +46,7 @@ class Session:
         self._seed = 0
         self._last: Result | None = None
         self._last_was_dense = False
+        self.way_before_parts = "drop"
         self._first_way = options.get("overflow")  # as the flags gave it
         self._background = Background()
         self._reads_on = False  # whether the last reply skimmed files that fit
@@ -183,13 +184,16 @@ class Session:
             self._models.switch(name)
         finally:
             if (model := self._models.current) is not self.conversation.model:
-                self.conversation = Conversation(model, messages=messages, documents=documents, **self.options)
+                heir = Conversation(model, messages=messages, documents=documents, **self.options)
+                take_over(heir, self.conversation)
+                self.conversation = heir
                 self._last = None
         if any(message["role"] == "user" for message in messages):
             self.keep()
 
     def set_way(self, way: Any) -> None:
-        """An `overflow`: what to do about long files."""
+        """An `overflow`: what to do about long files. Those that were skimmed so far are refused, not dropped."""
+        way = "error" if way == "drop" and coverages(self.conversation) else way
         self.options["overflow"], self._reads_on = way, False
         self._background.close()
 
@@ -250,6 +254,8 @@ class Session:
         if result.prompt_tokens and not result.coverage:
             self._reads_on = False
             self._background.close()  # the chat has all that it had read
+            if self.options.get("overflow") == "error":  # the files fit after all
+                self.options["overflow"] = "drop"
         self.was_stopped = result.finish_reason == "cancelled"
         if result.text or result.reasoning:
             self._last, self._last_was_dense = result, dense

@@ -99,7 +99,9 @@ def _skim(session: Session, argument: str) -> None:
 
 def _whole(session: Session, argument: str) -> None:
     on = _switch(argument, session.options.get("overflow") == "parts", "on", "off")
-    session.set_way("parts" if on else "drop")
+    if (way := session.options.get("overflow")) != "parts":
+        session.way_before_parts = "skim" if way == "skim" else "drop"
+    session.set_way("parts" if on else session.way_before_parts)
     note("files that do not fit are read in parts, for each question" if on else "reading in parts is off")
 
 

@@ -153,7 +153,7 @@ def _with_files_read(message: Message, files: media.Files, *, is_last: bool) -> 
             rest.append(part)
     if not documents:
         return message | {"content": rest}
-    return message | {"content": [{"type": "text", "text": media.content_of(documents) + "\n"}, *rest]}
+    return message | {"content": [{"type": "text", "text": media.content_of(documents) + "\n" * bool(rest)}, *rest]}
 
 
 class EmbeddingRequest(Body):
