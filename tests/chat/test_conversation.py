@@ -213,6 +213,7 @@ def test_a_reply_ends_at_a_full_context_and_the_conversation_can_go_on(endless, 
         assert "no longer sees 2 early messages" in caplog.text
 
 
+@pytest.mark.slow
 def test_dropping_turns_does_not_read_the_rest_again_each_time(tiny):
     with open_model(tiny(), n_ctx=2048) as model, Conversation(model, overflow="drop", max_tokens=1, seed=1) as chat:
         results = [chat.ask(words(30, seed)) for seed in range(60)]

@@ -4,6 +4,7 @@ import json
 
 import jsonschema
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
 from template_tools import BOS, EOS, FIRST_BYTE
@@ -73,6 +74,7 @@ def walk(chat, schema, rng):
     return None
 
 
+@pytest.mark.slow
 def test_what_a_grammar_admits_is_valid(scripted):
     chat, rng, checked = scripted(CHAT_TEMPLATE), np.random.default_rng(0), []
 

@@ -47,6 +47,7 @@ def lost(given, shown):
     return [word for word in re.findall(r"W\w+x", json.dumps(given)) if word not in shown]
 
 
+@pytest.mark.slow
 def test_every_template_shows_every_text(upstream, tmp_path, caplog):
     rng, n_refused = random.Random(0), 0
     for path in sorted((upstream / TEMPLATES).glob("*.jinja")):

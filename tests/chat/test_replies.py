@@ -154,6 +154,7 @@ def test_a_closed_or_forgotten_conversation_frees_its_cache(chat):
     assert contexts(chat.model) == []
 
 
+@pytest.mark.slow
 def test_a_hundred_opens_and_closes_leave_nothing_behind(path):
     def cycle(n):
         for i in range(n):

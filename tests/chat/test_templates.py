@@ -33,6 +33,7 @@ def history(text=""):
     return {"messages": messages, "tools": [{"function": WEATHER["function"] | {"description": f"TOOL{text}."}}]}
 
 
+@pytest.mark.slow
 def test_every_template_of_upstreams_renders_or_is_listed(upstream, tmp_path, caplog):
     paths = sorted((upstream / TEMPLATES).glob("*.jinja"))
     assert len(paths) > 80
@@ -156,6 +157,7 @@ def test_choosing_a_tool_keeps_the_prompt(scripted):
     ],
     ids=range(8),
 )
+@pytest.mark.slow
 def test_a_wasteful_template_is_stopped(scripted, caplog, waste):
     assert scripted(waste + CHAT_TEMPLATE).shown() == scripted(CHAT_TEMPLATE).shown()
     assert re.search("too much time or memory.*using ChatML", caplog.text)

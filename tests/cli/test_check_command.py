@@ -58,6 +58,7 @@ def crash(function, job):
         (crash, "crashed"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_op_fails_the_check_and_is_named(portable_gives, capfd, fault, cause):
     assert portable_gives(fault) == 1
     assert re.search(f"FAILED.*\nCPU portable, f16: [^\n]*{cause}", capfd.readouterr().out, re.DOTALL)

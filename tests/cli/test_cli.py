@@ -170,6 +170,7 @@ def test_attention(chat, tiny, attention, shown):
     assert re.search(rf"wrote 6 at [\d.]+ tokens/s \| context 2,2\d\d/4,096 \| {shown}]$", err)
 
 
+@pytest.mark.slow
 def test_fast_attention_reads_fewer_rows_of_a_long_context(chat, tiny):
     from chat_tools import words
 
@@ -406,6 +407,7 @@ def start(model, *options):
 
 
 @pytest.mark.parametrize("options", [["Why?"], ["-f", "-", "-p", "Why?"]])
+@pytest.mark.slow
 def test_a_piped_document(hello, options):
     with start(hello, *options) as process:
         assert process.communicate("Café\r\n".encode("utf-16"), timeout=120)[0].strip() == b"**Hello**"
@@ -431,6 +433,7 @@ def test_a_stream_that_is_closed_from_the_start(hello, monkeypatch, name):
     assert last_chat() == ["Text.", "**Hello**"]
 
 
+@pytest.mark.slow
 def test_a_server_outlives_the_reader_of_its_log(hello):
     from server_tools import Client
 
@@ -444,6 +447,7 @@ def test_a_server_outlives_the_reader_of_its_log(hello):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_silent(tmp_path):
     with start(write_marker_model(tmp_path / "endless.gguf"), "Go on.") as process:
         process.stdin.close()

@@ -93,6 +93,7 @@ def models(chat, hello):
         yield models
 
 
+@pytest.mark.slow
 def test_three_runs_that_save_at_the_same_moment_keep_every_turn(models):
     together = threading.Barrier(3)
 

@@ -37,7 +37,7 @@ def test_a_skimmed_chat_says_so_and_reopens_as_it_was(chat, hello):
 
 def test_a_skimmed_file_is_never_dropped_in_silence_and_its_answers_stay_labelled(chat, hello):
     other = shutil.copy(hello, "other.gguf")
-    typed = "p5x?\n/whole\n/whole off\np6x?\n/skim off\np7x?\n/save a.md\n/exit"
+    typed = "p5x?\n/whole\n/whole off\np6x?\n/save a.md\n/skim off\np7x?"
     told = chat(hello, *SMALL, "--skim", typed=typed, status=1).err
     assert told.count(" of 10 passages") == 2 and "--whole (overflow" in told and "no longer sees" not in told
     assert Path("a.md").read_text().count(" of 10 passages)") == 2

@@ -139,6 +139,7 @@ def test_ctrl_c_while_reading_keeps_the_file_and_what_was_read(smol, start, tmp_
     assert 0 < counts(answer)[0] <= total - done < total < counts(answer)[1]
 
 
+@pytest.mark.slow
 def test_typing(hello, start, tmp_path):
     (tmp_path / "my notes.txt").write_text("Text.")
     terminal = start(hello)
@@ -163,6 +164,7 @@ def test_typing(hello, start, tmp_path):
     assert (tmp_path / "data/chats-v1/typed").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 def test_a_kill_a_closed_window_and_two_chats_at_once(hello, start, tmp_path):
     first = start(hello)
     first.say("word " * 40)
@@ -181,6 +183,7 @@ def test_a_kill_a_closed_window_and_two_chats_at_once(hello, start, tmp_path):
     assert [asked[1:] for asked in questions(tmp_path)] == [["B"], ["C", "C"]]
 
 
+@pytest.mark.slow
 def test_a_piped_document_and_then_a_chat(hello, start, tmp_path):
     start(hello, "-f", "-", before=["sh", "-c", 'echo Text. | "$@"', "sh"]).say("Why?")
     assert questions(tmp_path) == [["Text.\n\nWhy?"]]

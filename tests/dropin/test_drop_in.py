@@ -253,6 +253,7 @@ def test_a_pickled_model_keeps_its_configuration(llm):
     assert again.sfi_stats == llm.sfi_stats
 
 
+@pytest.mark.slow
 def test_from_pretrained(tiny, tmp_path, monkeypatch):
     import huggingface_hub
 

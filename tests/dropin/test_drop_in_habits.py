@@ -59,6 +59,7 @@ def test_content_may_be_missing_null_or_in_parts(tiny, chat_format, given, plain
     assert messages == [{"role": role, **given} for role in roles]
 
 
+@pytest.mark.slow
 def test_real_templates_take_a_tool_loop_as_clients_write_it(upstream):
     def loop(content, nothing, arguments):
         call = {**CALL, "function": {**CALL["function"], "arguments": arguments}}

@@ -77,6 +77,7 @@ def in_one_batch(path, pooling, texts, **options):
     ],
 )
 @pytest.mark.parametrize("sizes", [{}, {"n_ctx": 1024, "n_batch": 1024, "n_ubatch": 256}], ids=["default", "micro"])
+@pytest.mark.slow
 def test_a_text_is_embedded_whole(tiny, family, pooling, options, sizes):
     texts = [words(n, seed=n) for n in (20, 30, 700, 200, 200, 520)]
     llm = embedder(tiny(family), pooling, **options, **sizes)

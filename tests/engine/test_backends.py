@@ -50,6 +50,7 @@ def variants(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("forced", "chosen"), [("", "best"), ("old", "old")])
+@pytest.mark.slow
 def test_the_best_variant_that_the_cpu_can_run_starts_unless_another_is_forced(variants, forced, chosen):
     result = run("print('using', backend.cpu_variant())", SFI_GGUF_LIB_PATH=variants, SFI_GGUF_CPU_VARIANT=forced)
     said = {line for line in result.stdout.splitlines() if not line.startswith("opened")}
@@ -68,6 +69,7 @@ def test_an_install_without_a_cpu_back_end_says_so(tmp_path, tiny):
     assert "has no CPU back end that this machine can run" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_gpu_back_end_that_does_not_load_is_passed_over_in_silence(tmp_path, tiny):
     folder = copy_libraries(tmp_path, "*-cuda*")
     (folder / "libsfi-ggml-cuda.so").write_text("as if its driver were missing")
@@ -93,6 +95,7 @@ def test_back_ends_are_found_beside_the_real_library_and_not_beside_a_link(tmp_p
     ],
     ids=["Llama", "llama_backend_init", "gpus", "no init"],
 )
+@pytest.mark.slow
 def test_nothing_is_loaded_from_the_current_directory_or_from_stocks_variable(tmp_path, tiny, code):
     stray = stand_in(tmp_path / "libggml-cpu-stray.so", 10**6)
     for name in ("libggml-cuda.so", "libsfi-ggml-cpu-stray.so", "libsfi-ggml-cuda.so"):

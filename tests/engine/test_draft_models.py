@@ -45,6 +45,7 @@ def opened(tiny, pair, sfi=CONFIG, **options):
 
 
 @pytest.mark.parametrize("kind", WIRED)
+@pytest.mark.slow
 def test_right_guesses_are_taken_through_a_window_that_moves_and_a_token_that_is_forced(tiny, kind, no_copies, caplog):
     """A head is right only if it gets the state of the last token that was kept. The bias makes it wrong at times."""
     with opened(tiny, WIRED[kind]) as model:
@@ -63,6 +64,7 @@ def test_right_guesses_are_taken_through_a_window_that_moves_and_a_token_that_is
 @same_rounding
 @pytest.mark.parametrize("kind", [*RANDOM, "eagle", "wired head"])
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_any_history_has_the_bits_that_it_has_without_drafts(tiny, tmp_path, monkeypatch, kind, seed, caplog):
     """Turns, edits, rewinds, loads and company. A random head is never right, and here it never gives up."""
     pair = (RANDOM | {"eagle": WIRED["eagle"], "wired head": WIRED["own head"]})[kind]

@@ -44,6 +44,7 @@ def test_every_kind_of_step_equals_masked_dense_attention(tiny, family, options,
 
 @pytest.mark.parametrize(("family", "options"), [*VARIANTS[: len(tiny_models.FAMILIES)], ("llama", {"n_ubatch": 32})])
 @pytest.mark.parametrize("n_prompt", [40, 230])  # under the budget, where the first steps are dense, and over it
+@pytest.mark.slow
 def test_known_tokens_take_the_same_steps_in_a_batch_as_one_by_one(tiny, family, options, n_prompt):
     tokens = random_tokens(n_prompt + 100)
     alone, feeder = load(tiny(family), sfi=SMALL, **options), open_feeder(tiny(family), **options)

@@ -65,6 +65,7 @@ def test_q8_0_takes_less_where_the_model_can_have_it(tiny):
         measure(tiny(head_size=48), Q8)
 
 
+@pytest.mark.slow
 def test_measuring_allocates_no_cache(tiny):
     code = f"""
 from sfi_gguf import Model

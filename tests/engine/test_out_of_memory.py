@@ -34,6 +34,7 @@ with sfi_gguf.Model(sys.argv[1], n_threads=24) as model:
 """
 
 
+@pytest.mark.slow
 def test_any_cap_gives_an_error_that_names_memory_and_the_chat_goes_on(tiny):
     done = subprocess.run([sys.executable, "-c", CAPPED, tiny()], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

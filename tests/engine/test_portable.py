@@ -63,6 +63,7 @@ def take_checked_steps(llm, tokens):
 @pytest.mark.parametrize("family", tiny_models.FAMILIES)
 @KV_TYPES
 @CONFIGS
+@pytest.mark.slow
 def test_each_family_takes_steps_that_equal_the_reference_on_the_device(portable, tiny, family, kv, config):
     llm, tokens = portable(tiny(family), sfi=config, **kv), random_tokens(262)
     read(llm, tokens[:248])

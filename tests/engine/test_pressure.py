@@ -99,6 +99,7 @@ def test_the_peak_stays_within_what_was_free(tmp_path, monkeypatch, family, work
 
 @linux_only
 @pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.slow
 def test_weights_that_do_not_fit_are_not_repacked_where_they_cannot_be_paged(tmp_path, monkeypatch, caplog, fits):
     if backend.cpu_variant() == "x64":
         pytest.skip("nothing is repacked on this CPU")

@@ -35,6 +35,7 @@ def test_the_start_the_end_and_a_short_prompt_are_dense():
 
 
 @pytest.mark.parametrize("family", ["llama", pytest.param("gemma3", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_only_the_default_reads_sparsely_and_it_stays_close(tiny, family):
     path, tokens = tiny(family, mixers=("attention",) * 4), random_tokens(LONG)
     dense, sparse = (logits(after(path, tokens, sfi=sfi)) for sfi in (SfiConfig.dense(), SfiConfig()))

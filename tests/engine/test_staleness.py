@@ -25,6 +25,7 @@ ACTIONS = st.lists(
 @pytest.mark.parametrize("family", ["llama", "gemma3", "lfm2"])
 @settings(max_examples=15)
 @given(actions=ACTIONS)
+@pytest.mark.slow
 def test_any_history_leaves_the_op_equal_to_the_reference(tiny, family, actions):
     # No span ends in so few steps, so a step is slow exactly when something has made the selection stale.
     follow(load(tiny(family), Watched, sfi=replace(SCOUTING, min_span=500, max_span=500), n_ctx=1024), family, actions)

@@ -192,6 +192,7 @@ def test_a_full_disk_leaves_the_old_files_whole(tiny, tmp_path, monkeypatch, cap
 
 @posix_only
 @pytest.mark.parametrize("killed", [True, False])
+@pytest.mark.slow
 def test_a_write_that_stops_midway_leaves_a_conversation_that_resumes(tiny, tmp_path, killed):
     save_chat(tiny(), tmp_path / "chat")
     code = f"""

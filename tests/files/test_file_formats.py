@@ -173,6 +173,7 @@ def test_a_notebook_has_its_code_and_output_but_no_pictures():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the kernel's filter of system calls is Linux's")
+@pytest.mark.slow
 def test_reading_opens_no_socket(samples, tmp_path):
     """Native code goes round Python's audit hooks, so the kernel ends the process at its first socket."""
     (tmp_path / "scan.pdf").write_bytes(make_pdf(picture()))  # which anydoc could send to its hosted OCR

@@ -78,6 +78,7 @@ def test_a_tokens_work_has_every_matrix_once_and_no_table_that_it_only_looks_up(
         assert weights.work.weight_bytes == (in_layers + 9000 * 64) * 18 // 32 + 4 * in_norms
 
 
+@pytest.mark.slow
 def test_a_shape_reads_text_as_words(tmp_path):
     text = corpus.prose()[:20_000]
     llm = load(shapes.write_model(tmp_path / "shape.gguf", TINY_SHAPE, text))
@@ -111,6 +112,7 @@ def test_bench_times_other_policies_beside_the_default(tiny, capsys):
     assert other["slow_share"] > sfi["slow_share"]
 
 
+@pytest.mark.slow
 def test_bench_and_eval_drive_a_context_as_a_chat_does(tiny, monkeypatch):
     made, make_context = [], native.make_context
 
@@ -131,6 +133,7 @@ def test_bench_and_eval_drive_a_context_as_a_chat_does(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.slow
 def test_weights_that_do_not_fit_are_paged(tiny, monkeypatch, capsys, fits):
     loads, load_model, measure = [], llama_cpp.llama_model_load_from_file, Footprints.measure
 
@@ -164,6 +167,7 @@ def test_weights_that_do_not_fit_are_paged(tiny, monkeypatch, capsys, fits):
         (["eval", "BLOOM", "--depth", "2500"], "ALiBi"),
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_cannot_work_is_refused_in_one_line(tiny, tmp_path, capfd, arguments, cause):
     (tmp_path / "short.txt").write_text("A short text. It has two sentences.")
     names = {"MODEL": tiny(), "BLOOM": tiny("bloom"), "SHORT": tmp_path / "short.txt"}
@@ -246,6 +250,7 @@ def test_eval_ends_a_task_with_enough_cases_and_reports_after_ctrl_c(tiny, monke
     assert ("stopped early" in scorecard.render(report)) == bool(stop_at)
 
 
+@pytest.mark.slow
 def test_eval_keeps_a_documents_kv_between_runs(tiny, prompts, monkeypatch, capsys):
     read, decode = [], Context.decode
     monkeypatch.setattr(
@@ -278,6 +283,7 @@ def test_an_evaluation_leaves_room_for_a_templates_own_system_prompt(tmp_path, m
     assert main(["eval", str(model), "--depth", "1500", "--tasks", "prose", "--tokens", "400", "--no-cache"]) == 0
 
 
+@pytest.mark.slow
 def test_each_policy_of_an_evaluation_runs_with_its_own_scout(tiny, capsys):
     options = ["--depth", "12288", "--tasks", "prose", "--tokens", "30", "--policies", "fast,default", "--json"]
     assert main(["eval", str(tiny(n_ctx_train=20480)), *options]) == 0

@@ -213,6 +213,7 @@ def test_a_gguf_file_must_fit_unless_the_disk_tells_no_size(hub, monkeypatch):
     assert resolve("u/r").name == "m-Q4_0.gguf"
 
 
+@pytest.mark.slow
 def test_a_killed_conversion_is_no_model_and_goes_with_the_next_pull(hub, tmp_path):
     write_checkpoint(hub.folder)
     folder = resolve("u/r").parent

@@ -71,6 +71,7 @@ def test_an_override_mends_a_key(folder):
     assert load(path, kv_overrides={"llama.context_length": 512}).n_ctx() == 512
 
 
+@pytest.mark.slow
 def test_real_vocabularies_pass(upstream):
     headers = {path.name: read_header(path) for path in (upstream / "vendor/llama.cpp/models").glob("*.gguf")}
     assert len(headers) > 10

@@ -60,6 +60,7 @@ def quoting_text(rng, length, n_words):
     max_rows=st.sampled_from([256, 256, 256, 70, 10, 0]),
     steps=st.lists(st.tuples(st.sampled_from([1, 1, 1, 2, 30, 300]), st.integers(0, 80)), min_size=1, max_size=25),
 )
+@pytest.mark.slow
 def test_equals_the_definition_as_history_and_candidates_grow(seed, n_words, first, max_rows, steps):
     ids = quoting_text(random.Random(seed), sum(fed for fed, _ in steps), n_words)
     echo = Echo(first_candidate=first, max_rows=max_rows)

@@ -67,6 +67,7 @@ def test_frozen_it_answers_what_is_typed(frozen, screen, smol, tmp_path):
     assert (question["content"], answer["role"]) == ("Hello", "assistant")
 
 
+@pytest.mark.slow
 def test_frozen_it_has_the_licences_and_only_the_library(frozen):
     assert (frozen / "_internal/sfi_gguf/_llama_cpp/licenses/llama.cpp.txt").is_file()
     for reader in (

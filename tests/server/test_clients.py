@@ -182,6 +182,7 @@ def llm(marker, agent, tmp_path, monkeypatch):
     return lambda model, *args: CliRunner().invoke(cli, ["-m", model, *args])
 
 
+@pytest.mark.slow
 def test_llm_chats(llm):
     short = ("-o", "max_tokens", "3")
     assert llm("marker", "-s", "Be brief.", *short, A).output == A * 3 + "\n"

@@ -165,6 +165,7 @@ def capped(marker_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", BODIES)
+@pytest.mark.slow
 def test_no_body_is_the_servers_fault(capped, path):
     rng = random.Random(path)
     assert capped.ask(path, BODIES[path]).status == 200

@@ -35,6 +35,7 @@ def test_a_file_in_a_message_of_its_own_is_skimmed(marker):
     assert marker.ask(CHAT, {"messages": messages, "max_tokens": 1, "overflow": "skim"}).json["coverage"]["total"] == 22
 
 
+@pytest.mark.slow
 def test_a_stream_tells_that_it_was_read_in_parts(marker):
     chunks = marker.ask(CHAT, BODIES[CHAT] | {"overflow": "parts", "stream": True}).chunks
     assert [chunk["coverage"] for chunk in chunks if "coverage" in chunk] == [{"way": "parts", "used": 3, "total": 3}]

@@ -121,6 +121,7 @@ def entries(server, folder):
 
 @either_way
 @pytest.mark.parametrize("place", ["input", "instructions", "file"])
+@pytest.mark.slow
 def test_a_deleted_response_leaves_the_prompt_cache_unless_another_holds_its_text(caching, tmp_path, stream, place):
     diary, responses = "It rained. " * 110, gpt(caching).responses
     file = {"type": "input_file", "filename": "diary", "file_data": base64.b64encode(diary.encode()).decode()}
@@ -178,6 +179,7 @@ def test_anthropics_endings_and_prefill(marker, stream):
     assert "".join(message(marker, stream, messages=started, output_config=wanted).content[0].text.split()) == "7}"
 
 
+@pytest.mark.slow
 def test_anthropics_key_errors_and_default(marker_model):
     spy = Spy(marker_model)
     with serving(spy, api_key="secret") as server:
@@ -334,6 +336,7 @@ def test_the_log_says_where_a_prompt_left_the_cache(marker, caplog):
     assert "it left a cached text of" in caplog.messages[-1] and "in or after messages[1]" in caplog.messages[-1]
 
 
+@pytest.mark.slow
 def test_a_short_request_is_answered_during_anothers_reading(marker_model):
     long = {"messages": user(A + "x" * 120_000), "stream": True}
     with (

@@ -48,6 +48,7 @@ def occupy(server):
     return closing(connection)
 
 
+@pytest.mark.slow
 def test_a_full_queue_is_a_429_and_a_client_that_leaves_gives_up_its_place(model):
     with serving(model, queue=1) as server, occupy(server) as running:
         with closing(server.open(CHAT, ENDLESS)):
@@ -73,6 +74,7 @@ def test_a_client_that_disconnects_frees_the_model(model, sent, stream):
         assert model.replies[0].result().finish_reason == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_frees_the_model_and_is_told(model):
     with serving(model, stall_seconds=0.2) as server, closing(server.open(CHAT, {**ENDLESS, "stream": True})) as idle:
         response = idle.getresponse()
@@ -180,6 +182,7 @@ def test_sixteen_clients_and_a_thousand_requests(path, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="signals")
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+@pytest.mark.slow
 def test_a_signal_ends_the_command_cleanly_and_its_log_has_no_prompt(path, tmp_path, number, status):
     key, private = {"Authorization": "Bearer secret"}, "private words"
     with serve_command(path, tmp_path, "-n", "3", "-np", "1", SFI_GGUF_API_KEY="secret") as server:
@@ -219,6 +222,7 @@ def test_help_loads_no_web_framework():
     )
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(path):
     script = Path(__file__).parents[2] / "benchmarks" / "server.py"
     command = [sys.executable, script, path, "-n", "8", "--rounds", "2", "-t", "1"]

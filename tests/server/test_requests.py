@@ -130,6 +130,7 @@ def test_no_field_is_ignored_by_mistake_and_none_of_openais_was_overlooked():
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_request_overrides_the_servers_defaults(model, sent, options):
     defaults, spy = {"seed": 3, "max_tokens": 2, "reasoning": False, "temperature": 0}, Spy(model)
     with serving(spy, defaults=defaults) as server:
@@ -280,6 +281,7 @@ def test_beyond_loopback_a_key_is_needed(host, monkeypatch):
     ("path", "usable"),
     [(CHAT, False), (CHAT, True), (TEXT, False), ("/v1/models/{name}", False)],
 )
+@pytest.mark.slow
 def test_schemathesis_finds_no_500(server, path, usable, monkeypatch, tmp_path):
     """With `usable`, the messages are good ones, so that the other fields get as far as the model."""
     monkeypatch.setenv("no_proxy", "*")
