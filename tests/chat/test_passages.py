@@ -77,3 +77,9 @@ def test_a_name_in_the_best_passage_leads_to_a_second(lockers):
 
 def test_where_nothing_is_found_the_passages_are_spread_out(lockers):
     assert {number // 25 for number in ranked(lockers, "Summarise!", "", None)[:6]} == {0, 1, 2, 3}
+
+
+def test_one_synonym_for_each_key_word_beats_many_for_one():
+    facts = {3: "A craft, a boat and a barge.", 9: "The enormous vessel sank.", 15: "The vessel was gone."}
+    index = Index([Document("a", book(30, facts))])
+    assert ranked(index, "Which huge ship?", "huge: enormous vast\nship: vessel craft boat barge", None)[0] == 9

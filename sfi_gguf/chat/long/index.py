@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sqlite3
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 
 from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.long.passages import Passage, cut
@@ -15,6 +17,8 @@ from sfi_gguf.errors import SfiError
 
 _MOST_TERMS = 200  # of a query
 _MOST_HITS = 400
+_MOST_ALIKE = 10  # words with one meaning
+_NEAR = 5  # words between two
 _TABLE = """CREATE VIRTUAL TABLE passages USING fts5(
     words, content='', tokenize="porter unicode61 remove_diacritics 2 categories 'L* N* M* Co'")"""
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana, Han and Hangul: their words have no spaces, or have particles joined on.
@@ -47,11 +51,31 @@ class Index:
 
     def search(self, text: str) -> Counter[int]:
         """The BM25 scores of the best passages that have any of its words, by their numbers."""
-        if not (query := " OR ".join(terms(text))):
+        return self._matches(terms(text))
+
+    def search_any(self, words: str) -> Counter[int]:
+        """For words that mean the same: a passage has the score of its best, since more of them say nothing new."""
+        scores: Counter[int] = Counter()
+        for term in terms(words)[:_MOST_ALIKE]:
+            scores |= self._matches([term])
+        return scores
+
+    def search_near(self, some: str, others: str) -> Counter[int]:
+        """Of those in which one of `some` words stands near one of the `others`."""
+        pairs = product(terms(some)[:_MOST_ALIKE], terms(others)[:_MOST_ALIKE])
+        return self._matches([f"NEAR({one} {other}, {_NEAR})" for one, other in pairs if one != other])
+
+    def rarity(self, term: str) -> float:
+        with self._lock:
+            (n,) = self._database.execute("SELECT count(*) FROM passages WHERE passages MATCH ?", (term,)).fetchone()
+        return math.log((len(self.passages) + 1) / (n + 1))
+
+    def _matches(self, any_of: list[str]) -> Counter[int]:
+        if not any_of:
             return Counter()
         select = "SELECT rowid, -rank FROM passages WHERE passages MATCH ? ORDER BY rank LIMIT ?"
         with self._lock:
-            return Counter(dict(self._database.execute(select, (query, _MOST_HITS))))
+            return Counter(dict(self._database.execute(select, (" OR ".join(any_of), _MOST_HITS))))
 
     def _rows(self, check: Callable[[], None]) -> Iterator[tuple[int, str]]:
         for number, passage in enumerate(cut(self.documents)):
