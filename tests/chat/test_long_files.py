@@ -10,6 +10,7 @@ from wired_models import write_script_model
 
 from sfi_gguf import ContextError, Conversation, Coverage, Document, Source
 from sfi_gguf.chat.attachments import attach
+from sfi_gguf.chat.long.parts import sifted
 from sfi_gguf.chat.responder import Responder
 from sfi_gguf.chat.sources import Excerpt, Note, SourceFinder
 from sfi_gguf.engine.prompt_cache import PromptCache
@@ -168,6 +169,12 @@ def test_notes_that_do_not_fit_are_merged_in_rounds(tmp_path, prompts):
     n_used = [prompt.count("---\nwalrus") for prompt in (*merges, prompts[-1])]
     assert sum(n_used) == result.coverage.total + len(merges)  # each note goes into one merge, or into the reply
     assert n_used[-1] < len(merges) < result.coverage.total
+
+
+@pytest.mark.parametrize("written", ["None", "None\nIt is about rain.", "None. There is no key.", "None of them fits."])
+def test_where_the_model_looked_stands_in_for_a_note_that_finds_nothing(written):
+    note = Note("a", written, origins=(Source("a", None, (1, 2), "The key\nis here."),))
+    assert sifted(note).text == (written if "fits" in written else "The key is here.")
 
 
 def interrupt(path, monkeypatch, **settings):

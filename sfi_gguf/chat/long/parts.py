@@ -8,7 +8,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from sfi_gguf.chat.events import Coverage, Source
@@ -36,7 +36,7 @@ _HEAD = (
     "The attached text is long, so here are notes on all of its parts, in order. Answer from all the notes together."
 )
 _NOTHING = "No part has anything on this."
-_NONE = re.compile(r"\W*(?:none\W*)?", re.IGNORECASE)
+_NONE = re.compile(r"\W*none[.*]*(?:\n|$)|\W*none\.|\W*$", re.IGNORECASE)
 _FRAME = 200  # tokens, for the texts above
 _BATCH = 256  # passages that are counted at once
 
@@ -63,7 +63,7 @@ class Parts:
         parts = list(self._parts())
         key = key_of(self._aside.responder, self._shelf)
         notes = self._noted(key, parts, _TAKE)
-        notes = self._merged(key, [note for note in notes if not _NONE.fullmatch(note.text)])
+        notes = self._merged(key, [note for note in map(sifted, notes) if note.text])
         if self._n_cut:
             _log.warning("%d notes were cut at %d tokens, so some facts may be missing", self._n_cut, self._longest)
         insert = "\n\n".join([_HEAD, quoted(notes) or _NOTHING, "--- End of notes ---"])
@@ -135,6 +135,14 @@ class Parts:
         name = first if first == last else f"{first.partition(' to ')[0]} to {last.rpartition(' to ')[2]}"
         merged = tuple(origin for each in part if isinstance(each, Note) for origin in each.origins)
         return Note(name, text, origins=merged or result.sources)
+
+
+def sifted(note: Note) -> Note:
+    """A small model often writes "None" while it looks at the very fact, and many such notes talk the reply out of
+    the others. So the place where it looked most stands in for it."""
+    if not _NONE.match(note.text):
+        return note
+    return replace(note, text="\n".join(" ".join(each.text.split()) for each in note.origins[:1]))
 
 
 def key_of(responder: Responder, shelf: Shelf) -> str:

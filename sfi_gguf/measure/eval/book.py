@@ -114,7 +114,8 @@ def _listed(model: Model, book: Book) -> _Observed:
         reply = chat.ask(LISTING, files=book.documents, max_tokens=1000)
         if not reply.coverage:
             raise InputError(f"book-parts needs a --depth beyond the model's context, which is {model.n_ctx:,}")
-        notes = str(responder_of(model).notes.read(key_of(responder_of(model), Shelf(chat.messages, book.documents))))
+        key = key_of(responder_of(model), Shelf(chat.messages, book.documents))
+        notes = "\n".join(each["text"] for each in responder_of(model).notes.read(key))
     noted = [each for each in book.passwords if each in notes]
     yield "listed: planted", "notes", [each in noted for each in book.passwords], 1
     yield "listed: planted", "parts", [each in reply.text for each in book.passwords], 1
