@@ -26,7 +26,7 @@ bool is_on_gpu(const llama_kv_cache & cache) {
 // A drafted token can be taken back only with a snapshot of the recurrent state before it, which is 50 MB on a 4B
 // model. llama.cpp makes none for an architecture that cannot have them.
 uint32_t count_snapshots(const llama_model & model, const llama_context_params & params, const sfi_options & options) {
-    constexpr int64_t kMostBytes = 320 << 20, kFewest = 3;
+    constexpr int64_t kMostBytes = 320 << 20, kFewest = 3, kFreeBytes = 16 << 20;
 
     if (!llama_model_is_hybrid(&model) || !model.devices.empty() || options.portable) {
         return 0;
@@ -36,8 +36,10 @@ uint32_t count_snapshots(const llama_model & model, const llama_context_params &
         bytes += model.hparams.is_recr(il) ? sizeof(float) * (model.hparams.n_embd_r() + model.hparams.n_embd_s()) : 0;
     }
     const int64_t n_batch = std::min({params.n_batch, params.n_ubatch, params.n_ctx ? params.n_ctx : UINT32_MAX});
-    return uint32_t(
-        std::clamp<int64_t>(std::min(std::max(kMostBytes / bytes - 1, kFewest), n_batch - 2), 0, options.n_draft));
+    const int64_t wanted  = std::max(kMostBytes / bytes - 1, kFewest);
+    const int64_t afforded =
+        std::max(int64_t(llama_model_size(&model) / 8), kFreeBytes) / bytes - 1; // beside the weights
+    return uint32_t(std::clamp<int64_t>(std::min({wanted, afforded, n_batch - 2}), 0, options.n_draft));
 }
 
 // Null on success. What only the graph can tell is found here, by building it once.

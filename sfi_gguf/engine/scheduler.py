@@ -21,7 +21,7 @@ from sfi_gguf.engine.request import Admission, Request
 from sfi_gguf.engine.sequence import Sequence
 from sfi_gguf.errors import ModelError
 from sfi_gguf.policy.config import MAX_DRAFT
-from sfi_gguf.runtime import backend
+from sfi_gguf.runtime import backend, host
 from sfi_gguf.threads import check_process, start_daemon
 
 T = TypeVar("T")
@@ -121,6 +121,8 @@ class Scheduler:
         self._hand_out(chosen)
         if not (self._running or self._waiting):  # a write takes seconds, in which no reply would go on
             self._pool.store_offered()
+            if chosen:
+                host.give_back_freed_memory()
 
     def _schedule(self) -> list[Sequence]:
         """What runs next: one that reads a batch of its prompt, or all that write.
@@ -281,7 +283,7 @@ class Scheduler:
 
     def _fail_running(self, error: BaseException) -> None:
         """Their caches go too, since a batch may have run that they know nothing of."""
-        _log.debug("the scheduler's turn failed", exc_info=error)
+        _log.log(logging.DEBUG if self._running else logging.ERROR, "a background job failed", exc_info=error)
         for sequence in self._running.copy():
             with self._failing_alone(sequence):
                 raise error

@@ -28,6 +28,10 @@ class Steps:
         self._n_guessed = 0  # of the planned steps
         self._drafted = self._accepted = self._checks = 0
         self._found = 0.0
+        self.n_pending = 0  # drafted tokens at the end of the cache, which have not been sampled
+        self._lost = [0] * len(
+            Kind
+        )  # such tokens that went with a change of the cache; the native side still counts them
         self._schedule: Schedule | None = None
         self.restart()
 
@@ -39,13 +43,14 @@ class Steps:
         if not self._is_cpu_op:
             return "only the CPU op takes several tokens at a time"
         if not self.most_taken_back:
-            return "llama.cpp cannot take back this architecture's recurrent state"
+            return "llama.cpp cannot take back this model's recurrent state, or snapshots of it would be too large"
         return _SCATTERED if self.status.scattered else None
 
     def restart(self) -> None:
         """The history or the configuration changed other than by a step."""
         self._schedule = None
-        self.n_pending = 0  # drafted tokens at the end of the cache, which have not been sampled
+        self._lost[self.status.last_kind] += self.n_pending
+        self.n_pending = 0
         native.set_plans(self._ctx, None, 0)  # a decode may have failed before it took them
         native.get_status(self._ctx, self.status)
 
@@ -110,7 +115,7 @@ class Steps:
             reason = "the configuration asks for dense attention"
         elif status.scattered:
             reason = _SCATTERED
-        steps = list(status.steps)
+        steps = [n - lost for n, lost in zip(status.steps, self._lost, strict=True)]
         steps[status.last_kind] -= self.n_pending
         return SfiStats(
             fast_steps=steps[Kind.FAST],

@@ -1,5 +1,6 @@
 """What this process may use of the machine: memory and cores."""
 
+import ctypes
 import sys
 from typing import NamedTuple
 
@@ -37,3 +38,9 @@ def default_threads() -> int:
     A second thread on a core only waits for the same memory, and all threads wait for one on a slow core.
     """
     return max(min([cores.count_fast(), *cgroups.cpu_quotas()]), 1)
+
+
+def give_back_freed_memory() -> None:
+    """glibc keeps what is freed in the middle of its heaps, so a server would grow with the largest requests."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

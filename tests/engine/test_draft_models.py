@@ -95,7 +95,7 @@ def test_any_history_has_the_bits_that_it_has_without_drafts(tiny, tmp_path, mon
 
     seen, drafted, accepted = live(CONFIG)
     assert seen == live(replace(CONFIG, draft=0))[0]
-    assert (drafted > 100, accepted > 30 or kind == "own head", caplog.text) == (True, True, "")
+    assert (drafted > 50, accepted > 30 or kind == "own head", caplog.text) == (True, True, "")
 
 
 def test_a_model_that_guesses_badly_is_soon_left_alone(tiny, monkeypatch, no_copies):

@@ -94,12 +94,14 @@ def test_the_default_stays_close_to_dense_and_well_ahead_of_the_published_method
 
 def test_sparse_reading_stays_close_to_dense_reading(smol):
     rows = []
-    for config in (SfiConfig.dense(), SfiConfig()):
-        feeder = open_feeder(smol, config, size=6400)
+    for config, n_batch in ((SfiConfig.dense(), 128), (SfiConfig(), 128), (SfiConfig.dense(), 100)):
+        feeder = open_feeder(smol, config, size=6400, n_ubatch=n_batch)
         tokens = prose(feeder, 50_000)
         feeder.begin(tokens[:DEPTH], config)
         rows.append([row.copy() for row in feeder.dense_logits(tokens[DEPTH : DEPTH + 128])])
-    assert 0 < np.mean([*map(kl_divergence, *rows)]) < 0.003
+    sparse, exact = (np.mean([*map(kl_divergence, rows[0], other)]) for other in rows[1:])
+    print(sparse, exact)
+    assert 0 < sparse < max(0.003, 1.5 * exact)  # VNNI rounds tokens to bytes, so two exact readings differ as much
 
 
 def test_a_real_sliding_window_model_takes_fast_steps_close_to_dense(gemma):
