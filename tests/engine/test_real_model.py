@@ -100,7 +100,6 @@ def test_sparse_reading_stays_close_to_dense_reading(smol):
         feeder.begin(tokens[:DEPTH], config)
         rows.append([row.copy() for row in feeder.dense_logits(tokens[DEPTH : DEPTH + 128])])
     sparse, exact = (np.mean([*map(kl_divergence, rows[0], other)]) for other in rows[1:])
-    print(sparse, exact)
     assert 0 < sparse < max(0.003, 1.5 * exact)  # VNNI rounds tokens to bytes, so two exact readings differ as much
 
 
