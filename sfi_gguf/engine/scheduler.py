@@ -116,12 +116,12 @@ class Scheduler:
 
     def _turn(self) -> None:
         """A function of its own, so that a finished request does not keep its model alive while the next one waits."""
-        chosen = self._schedule()
+        was_busy, chosen = bool(self._running), self._schedule()
         self._run(chosen)
         self._hand_out(chosen)
         if not (self._running or self._waiting):  # a write takes seconds, in which no reply would go on
             self._pool.store_offered()
-            if chosen:
+            if was_busy or chosen:
                 host.give_back_freed_memory()
 
     def _schedule(self) -> list[Sequence]:

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -167,9 +168,14 @@ def test_sixteen_clients_and_a_thousand_requests(path, tmp_path):
     with serve_command(path, tmp_path) as server, ThreadPoolExecutor(16) as clients:
 
         def run(numbers):
-            finished = sum(clients.map(lambda number: mixed_request(server, number), numbers))
-            server.wait_for_requests(0)
-            return finished, psutil.Process(server.process.pid).memory_info().rss
+            """The least of several readings of memory, since the idle contexts vary by tens of MB."""
+            finished, resident = 0, []
+            for start in range(0, len(numbers), 100):
+                finished += sum(clients.map(lambda number: mixed_request(server, number), numbers[start : start + 100]))
+                server.wait_for_requests(0)
+                time.sleep(0.3)  # freed memory is given back after the last reply
+                resident.append(psutil.Process(server.process.pid).memory_info().rss)
+            return finished, min(resident[-3:])
 
         _, warm = run(range(500))
         finished, after = run(range(500, 1000))
