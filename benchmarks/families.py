@@ -6,12 +6,12 @@ Reading is timed for one batch at several depths, on a cache of random rows, and
 import argparse
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+
+from parallel import timed
 
 from sfi_gguf.engine.config import ContextConfig
 from sfi_gguf.engine.context import Context
@@ -22,12 +22,6 @@ from sfi_gguf.measure.loading import open_context
 from sfi_gguf.policy import SfiConfig
 from sfi_gguf.runtime import backend
 from sfi_gguf.runtime.weights import Weights
-
-
-def timed(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def reading(weights: Weights, tokens: list[int], depth: int, threads: int) -> None:

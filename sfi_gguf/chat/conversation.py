@@ -301,8 +301,10 @@ class Conversation:
         message, self._state.way = result.message, result.coverage.way if result.coverage else None
         if result.coverage or self._state.coverage:
             for turn in Shelf(shown, task.documents).turns[-1:]:
-                self._state.coverage.pop(turn.key, None)
-                self._state.coverage |= {turn.key: result.coverage} if result.coverage else {}
+                if result.coverage:
+                    self._state.coverage[turn.key] = result.coverage
+                else:
+                    self._state.coverage.pop(turn.key, None)
         if task.options.get("continue_final_message"):
             message, shown = joined(shown[-1], message), shown[:-1]
         n_replaced = bool(self._messages) and self._messages[-1] is replaced

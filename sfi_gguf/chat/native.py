@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 import logging
 import weakref
 from ctypes import POINTER, c_char_p, c_void_p
 from typing import Any
 
-from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.errors import ModelError
 from sfi_gguf.runtime import backend
+from sfi_gguf.runtime.binding import bind_chat
 
 Answer = dict[str, Any]
 
 _log = logging.getLogger("sfi_gguf.native")
-_lib = llama_cpp.load_shared_library("sfi-chat", llama_cpp._base_path)
 
 
 class NativeError(Exception):
     """What upstream threw. The caller knows whose fault it is."""
 
 
-def _bind(name: str, result: Any, *arguments: Any) -> Any:
-    return ctypes.CFUNCTYPE(result, *arguments)((name, _lib))
-
-
 # How each kind of object is made and freed.
 _KINDS = {
-    kind: (_bind(f"sfi_{make}", c_char_p, c_void_p, c_char_p, POINTER(c_void_p)), _bind(f"sfi_{free}", None, c_void_p))
+    kind: (
+        bind_chat(f"sfi_{make}", c_char_p, c_void_p, c_char_p, POINTER(c_void_p)),
+        bind_chat(f"sfi_{free}", None, c_void_p),
+    )
     for kind, make, free in [
         ("template", "template_open", "template_free"),
         ("chat", "format_chat", "format_free"),
@@ -37,8 +34,8 @@ _KINDS = {
         ("writer", "writer_open", "writer_free"),
     ]
 }
-_sample = _bind("sfi_writer_sample", c_char_p, c_void_p, c_void_p)
-_parse = _bind("sfi_writer_parse", c_char_p, c_void_p, c_char_p)
+_sample = bind_chat("sfi_writer_sample", c_char_p, c_void_p, c_void_p)
+_parse = bind_chat("sfi_writer_parse", c_char_p, c_void_p, c_char_p)
 
 
 class Handle:

@@ -80,10 +80,8 @@ class DraftModel:
             params.ctx_other, params.n_outputs_max = target.ctx, 0
         if self.kind == OWN_HEAD:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
-        own, self._spare = (
-            self._spare or Context(self._weights.model, params, self._config.sfi, self._weights.piece),
-            None,
-        )
+        own = self._spare or Context(self._weights.model, params, self._config.sfi, self._weights.piece)
+        self._spare = None
         return Head(target, own, self.kind) if self.is_head else SmallModel(target, own, self.kind, self._keep)
 
     def _keep(self, own: Context | None) -> None:

@@ -29,9 +29,7 @@ class Steps:
         self._drafted = self._accepted = self._checks = 0
         self._found = 0.0
         self.n_pending = 0  # drafted tokens at the end of the cache, which have not been sampled
-        self._lost = [0] * len(
-            Kind
-        )  # such tokens that went with a change of the cache; the native side still counts them
+        self._lost = [0] * len(Kind)  # such tokens that a change of the cache took; the native side counts them
         self._schedule: Schedule | None = None
         self.restart()
 

@@ -12,6 +12,7 @@ import numpy as np
 from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.errors import InputError
 from sfi_gguf.policy import SfiConfig
+from sfi_gguf.runtime.binding import bind
 
 MAX_ECHO = 512
 OP_VARIABLE = "SFI_GGUF_OP"
@@ -80,11 +81,7 @@ class Gpu(ctypes.Structure):
     )
 
 
-def _bind(name: str, result: Any, *arguments: Any) -> Any:
-    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp._lib))
-
-
-init_from_model = _bind(
+init_from_model = bind(
     "sfi_init_from_model",
     c_void_p,
     c_void_p,
@@ -92,34 +89,34 @@ init_from_model = _bind(
     POINTER(Options),
     POINTER(c_char_p),
 )
-kernel_name = _bind("sfi_kernel_name", c_char_p)
-get_gpu = _bind("sfi_get_gpu", c_int32, c_int32, POINTER(Gpu))
-measure_gpu_bandwidth = _bind("sfi_measure_gpu_bandwidth", c_double)
-stream = _bind("sfi_stream", None, c_void_p, c_int64)
-multiply = _bind("sfi_multiply", c_int64, c_int32)
-get_work = _bind("sfi_get_work", None, c_void_p, POINTER(Work))
-commit = _bind("sfi_commit", c_int32, c_void_p, c_int32)
-decode = _bind(
+kernel_name = bind("sfi_kernel_name", c_char_p)
+get_gpu = bind("sfi_get_gpu", c_int32, c_int32, POINTER(Gpu))
+measure_gpu_bandwidth = bind("sfi_measure_gpu_bandwidth", c_double)
+stream = bind("sfi_stream", None, c_void_p, c_int64)
+multiply = bind("sfi_multiply", c_int64, c_int32)
+get_work = bind("sfi_get_work", None, c_void_p, POINTER(Work))
+commit = bind("sfi_commit", c_int32, c_void_p, c_int32)
+decode = bind(
     "sfi_decode", None, POINTER(c_void_p), POINTER(llama_cpp.llama_batch), c_int32, POINTER(c_int32), POINTER(c_int32)
 )
-get_footprint = _bind("sfi_get_footprint", None, c_void_p, POINTER(Footprint))
-save_cache = _bind("sfi_save_cache", c_int64, c_void_p, c_char_p, POINTER(c_int32))
-load_cache = _bind("sfi_load_cache", c_int64, c_void_p, c_char_p, POINTER(c_int32))
-copy_cache = _bind("sfi_copy_cache", c_int32, c_void_p, c_void_p, c_int32, POINTER(c_int32))
-catch_aborts = _bind("sfi_catch_aborts", None, c_int32)
-get_kernel = _bind("sfi_get_kernel", c_char_p, c_void_p)
-note_new_outputs = _bind("sfi_note_new_outputs", c_int32, c_void_p)
-get_quickest_kind = _bind("sfi_get_quickest_kind", c_int32, c_void_p, c_int32)
-set_plans = _bind("sfi_set_plans", None, c_void_p, POINTER(Plan), c_int32)
-take_back = _bind("sfi_take_back", None, c_void_p, c_int32)
-set_sparse_reading = _bind("sfi_set_sparse_reading", None, c_void_p, c_int32, c_int32)
-watch = _bind("sfi_watch", None, c_void_p, c_int32, c_int32)
-get_peaks = _bind("sfi_get_peaks", c_int32, c_void_p, c_int32, c_void_p)
-get_status = _bind("sfi_get_status", None, c_void_p, POINTER(Status))
-get_step = _bind("sfi_get_step", None, c_void_p, c_void_p)
-get_selected = _bind("sfi_get_selected", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
-get_scouted = _bind("sfi_get_scouted", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32), POINTER(c_float))
-fill_cache = _bind("sfi_fill_cache", c_int32, c_void_p, c_int32)
+get_footprint = bind("sfi_get_footprint", None, c_void_p, POINTER(Footprint))
+save_cache = bind("sfi_save_cache", c_int64, c_void_p, c_char_p, POINTER(c_int32))
+load_cache = bind("sfi_load_cache", c_int64, c_void_p, c_char_p, POINTER(c_int32))
+copy_cache = bind("sfi_copy_cache", c_int32, c_void_p, c_void_p, c_int32, POINTER(c_int32))
+catch_aborts = bind("sfi_catch_aborts", None, c_int32)
+get_kernel = bind("sfi_get_kernel", c_char_p, c_void_p)
+note_new_outputs = bind("sfi_note_new_outputs", c_int32, c_void_p)
+get_quickest_kind = bind("sfi_get_quickest_kind", c_int32, c_void_p, c_int32)
+set_plans = bind("sfi_set_plans", None, c_void_p, POINTER(Plan), c_int32)
+take_back = bind("sfi_take_back", None, c_void_p, c_int32)
+set_sparse_reading = bind("sfi_set_sparse_reading", None, c_void_p, c_int32, c_int32)
+watch = bind("sfi_watch", None, c_void_p, c_int32, c_int32)
+get_peaks = bind("sfi_get_peaks", c_int32, c_void_p, c_int32, c_void_p)
+get_status = bind("sfi_get_status", None, c_void_p, POINTER(Status))
+get_step = bind("sfi_get_step", None, c_void_p, c_void_p)
+get_selected = bind("sfi_get_selected", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32))
+get_scouted = bind("sfi_get_scouted", c_int32, c_void_p, c_int32, c_int32, POINTER(c_int32), POINTER(c_float))
+fill_cache = bind("sfi_fill_cache", c_int32, c_void_p, c_int32)
 
 
 def selector(config: SfiConfig, n_rows: int) -> Selector:

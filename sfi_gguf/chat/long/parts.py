@@ -121,7 +121,7 @@ class Parts:
                 break
             _log.warning("the %d notes do not fit the context, so they are merged", len(notes))
             groups = [(notes[group], sum(sizes[group])) for group in _groups(sizes, self._size, least=2)]
-            key = hashlib.sha256(json.dumps([key, quoted(notes), self._longest]).encode()).hexdigest()[:32]
+            key = _digest(key, quoted(notes), self._longest)
             notes = self._noted(key, groups, _MERGE)
         return notes
 
@@ -149,7 +149,11 @@ def key_of(responder: Responder, shelf: Shelf) -> str:
     """Names all that the notes depend on."""
     files = [(each.name, each.first_line, each.text) for each in shelf.documents]
     how = [responder.pool.store.fingerprint, min(responder.longest_prompt, 2 * PART_TOKENS), SIZE, _TAKE]
-    return hashlib.sha256(json.dumps([how, shelf.request, shelf.exchange, files]).encode()).hexdigest()[:32]
+    return _digest(how, shelf.request, shelf.exchange, files)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 
 def _groups(sizes: Sequence[int], most: int, least: int = 1) -> Iterator[slice]:

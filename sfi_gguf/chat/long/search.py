@@ -32,8 +32,8 @@ _EXAMPLES = (
         "cheap: inexpensive shabby tawdry affordable modest economical\nhat: cap bonnet headgear hood beret helmet",
     ),
 )
-_ALIKE = 2.0  # that of the model's words. Two of them near each other count once more
 _EARLIER = 0.4  # the weight of the exchange before the question, beside the question's own
+_ALIKE = 2.0  # that of the model's words. Two of them near each other count once more
 _LITERAL = 3  # passages that the question's own words are sure of
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*\n")
 
@@ -55,7 +55,8 @@ def ranked(index: Index, question: str, query: str, exchange: tuple[str, str] | 
     scores: Counter[int] = Counter()
     lines = [line for line in query.splitlines() if line.strip()]
     names, meanings = " ".join(line for line in lines if ":" not in line), [line for line in lines if ":" in line]
-    found = [(index.search(f"{question} {names}"), 1), (index.search(" ".join(exchange or ())), _EARLIER)]
+    as_asked = index.search(asked := f"{question} {names}")
+    found = [(as_asked, 1), (index.search(" ".join(exchange or ())), _EARLIER)]
     found += [(index.search_any(line), _ALIKE) for line in meanings]
     found += [(index.search_near(*pair), 1) for pair in pairwise(lines)]
     for each, weight in found:
@@ -64,10 +65,8 @@ def ranked(index: Index, question: str, query: str, exchange: tuple[str, str] | 
     if not (best := [number for number, _ in scores.most_common()]):
         n = len(index.passages)
         return list(dict.fromkeys(int(n * (i * 0.618034 % 1)) for i in range(min(n, 400))))  # even at any length
-    literal = [number for number, _ in found[0][0].most_common(_LITERAL)]  # whatever the model has written
-    return list(
-        dict.fromkeys([*best[:2], *literal, *_leads(index, [*best[:1], *literal], f"{question} {names}"), *best])
-    )
+    literal = [number for number, _ in as_asked.most_common(_LITERAL)]  # whatever the model has written
+    return list(dict.fromkeys([*best[:2], *literal, *_leads(index, [*best[:1], *literal], asked), *best]))
 
 
 def _leads(index: Index, best: list[int], asked: str) -> Iterator[int]:

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from sfi_gguf.chat import storage
 from sfi_gguf.chat.conversation import Conversation, coverages, take_over
 from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Result, Source
@@ -169,10 +168,10 @@ class Session:
     def load(self, path: Path) -> None:
         options: Options = {**self.options, "tool_choice": "none"}  # a program's chat may have tools, but we run none
         options.pop("tools", None)
-        way = storage.read(path).overflow if self._first_way == "drop" else None
+        options.pop("overflow", None)  # so that the chat brings its own
         earlier, self.conversation = self.conversation, Conversation.load(path, self.conversation.model, **options)
         earlier.close()
-        self.set_way(way or self._first_way)
+        self.set_way(self.options.get("overflow", "drop") if self._first_way == "drop" else self._first_way)
         self._last = None
         if self.keeper:
             self.keeper.reopen(path, self.conversation)
