@@ -26,7 +26,7 @@ from sfi_gguf.cli.options import MODEL_HELP, positive_int, thread_count
 from sfi_gguf.measure import corpus
 from sfi_gguf.measure.bench import machine, shapes
 from sfi_gguf.runtime.host import default_threads
-from sfi_gguf.server import Server, Settings, listen
+from sfi_gguf.server import Models, Offer, Server, Settings, listen
 
 MESSAGES = [{"role": "user", "content": "Write a long story about a lighthouse."}]
 
@@ -70,7 +70,7 @@ def compare(model: Model, n_tokens: int, rounds: int) -> list[tuple[float, float
     options = {"max_tokens": n_tokens, "temperature": 0}
     settings = Settings(port=0)
     with listen(settings) as listener, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
-        server, address = Server(model, listener, settings), listener.getsockname()
+        server, address = Server(Models(settings, Offer.of(model)), listener), listener.getsockname()
         thread = threading.Thread(target=server.run)
         thread.start()
         try:

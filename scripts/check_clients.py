@@ -26,7 +26,7 @@ from pydantic import BaseModel
 
 from sfi_gguf import Model
 from sfi_gguf.cli.options import MODEL_HELP, thread_count
-from sfi_gguf.server import Server, Settings, listen
+from sfi_gguf.server import Models, Offer, Server, Settings, listen
 
 QUESTION = "What is the temperature in Oslo?"
 ASKED = [{"role": "user", "content": QUESTION}]
@@ -137,7 +137,7 @@ CHECKS: dict[str, Callable[[str], object]] = {
 def serving(name: str, n_threads: int | None) -> Iterator[str]:
     settings = Settings(port=0, defaults={"temperature": 0, "max_tokens": 300}, heartbeat_seconds=0.005)
     with listen(settings) as listener, Model(name, n_threads=n_threads) as model:
-        server = Server(model, listener, settings)
+        server = Server(Models(settings, Offer.of(model)), listener)
         thread = threading.Thread(target=server.run)
         thread.start()
         try:

@@ -17,6 +17,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
+os.environ["SFI_GGUF_BREAK_EVEN"] = "0"  # no test depends on a GPU's speed
+os.environ["SFI_GGUF_SETTINGS"] = str(ROOT / "tests" / "no-settings.toml")  # nor on the user's settings
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

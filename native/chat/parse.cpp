@@ -27,8 +27,39 @@ common_peg_parse_flags flags(const std::string & mode) {
            (mode == "ended" ? COMMON_PEG_PARSE_FLAG_LENIENT : COMMON_PEG_PARSE_FLAG_NONE);
 }
 
-json parse(const sfi_writer & writer, const common_chat_params & format, size_t length, const std::string & mode) {
-    common_chat_input        input = writer.input.substr(0, writer.n_start + length);
+struct Cut {
+    size_t      start, stop; // in the reply
+    std::string mark;
+};
+
+// The part of a reply that is parsed.
+struct Excerpt {
+    size_t           length;
+    std::vector<Cut> cuts;
+
+    common_chat_input of(const sfi_writer & writer) const {
+        common_chat_input input;
+        size_t            at = 0;
+        for (const Cut & cut : cuts) {
+            input.append(writer.input.substr(at, writer.n_start + cut.start - at));
+            input.append(cut.mark, INT32_MAX); // an ordinary token
+            at = writer.n_start + cut.stop;
+        }
+        input.append(writer.input.substr(at, writer.n_start + length - at));
+        return input;
+    }
+
+    size_t in_reply(size_t byte) const {
+        for (const Cut & cut : cuts) {
+            byte += byte > cut.start ? cut.stop - cut.start - cut.mark.size() : 0;
+        }
+        return byte;
+    }
+};
+
+json parse(const sfi_writer & writer, const common_chat_params & format, const Excerpt & part,
+           const std::string & mode) {
+    common_chat_input        input = part.of(writer);
     common_peg_parse_context ctx(std::move(input.text), std::move(input.tokens), flags(mode));
     const auto               result = format.parser.parse(ctx);
     if (result.fail()) {
@@ -57,8 +88,8 @@ json parse(const sfi_writer & writer, const common_chat_params & format, size_t 
         {"text", std::move(message.content)},
         {"reasoning", std::move(message.reasoning_content)},
         {"calls", std::move(calls)},
-        {"end", end - writer.n_start},
-        {"reasoning_end", reasoning_end - writer.n_start},
+        {"end", part.in_reply(end - writer.n_start)},
+        {"reasoning_end", part.in_reply(reasoning_end - writer.n_start)},
     };
 }
 
@@ -70,15 +101,18 @@ const char * sfi_writer_parse(sfi_writer * writer, const char * request) {
         for (const auto & piece : given.at("add")) {
             writer->input.append(piece.at("text"), piece.at("token").get<llama_token>());
         }
-        const auto        length = given.at("length").get<size_t>();
-        const std::string mode   = given.at("mode");
+        Excerpt part{given.at("length").get<size_t>(), {}};
+        for (const auto & cut : given.at("cuts")) {
+            part.cuts.push_back({cut.at(0).get<size_t>(), cut.at(1).get<size_t>(), cut.at(2).get<std::string>()});
+        }
+        const std::string mode = given.at("mode");
         if (writer->format.calls) {
-            json calls = parse(*writer, *writer->format.calls, length, mode);
+            json calls = parse(*writer, *writer->format.calls, part, mode);
             if (calls.at("ok").get<bool>() && string_strip(calls.at("text")).empty()) {
                 calls["text"] = "";
                 return calls;
             }
         }
-        return parse(*writer, *writer->format.params, length, mode);
+        return parse(*writer, *writer->format.params, part, mode);
     });
 }

@@ -35,9 +35,11 @@ SFI_API const char * sfi_writer_open(const struct sfi_format * format, const cha
 // -> {token}, chosen from the context's last logits and accepted.
 SFI_API const char * sfi_writer_sample(struct sfi_writer * writer, struct llama_context * ctx);
 
-// {add: [{text, token}], length, mode} -> {ok, text, reasoning, calls: [{id, name, arguments}], end, reasoning_end}
-// Appends to the reply and parses its first `length` bytes. mode: "growing", "ended" or "whole", which also fails if
-// the format wants more. `end` is the byte after the last text or reasoning, and `reasoning_end` after the latter.
+// {add: [{text, token}], length, cuts: [[start, stop, mark]], mode}
+//     -> {ok, text, reasoning, calls: [{id, name, arguments}], end, reasoning_end}
+// Appends to the reply and parses its first `length` bytes, with a mark in place of each cut. mode: "growing", "ended"
+// or "whole", which also fails if the format wants more. `end` is the byte of the uncut reply after the last text or
+// reasoning, and `reasoning_end` after the latter.
 SFI_API const char * sfi_writer_parse(struct sfi_writer * writer, const char * request);
 
 // In any order, but before the model.

@@ -12,6 +12,12 @@ bool ggml_cuda_sfi_attn_supported(int device, const ggml_tensor * dst) {
 }
 
 void * ggml_cuda_sfi_proc_address(const char * name) {
+    if (std::strcmp(name, sfi::kDriverProcName) == 0) {
+        return reinterpret_cast<void *>(+[](ggml_backend_dev_t) -> int64_t {
+            int version = 0;
+            return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+        });
+    }
     return sfi::cuda::proc_address(name, [](ggml_backend_dev_t device) -> const char * {
         int index = 0;
         while (ggml_backend_reg_dev_get(ggml_backend_dev_backend_reg(device), index) != device) {

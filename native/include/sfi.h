@@ -20,8 +20,8 @@ struct llama_model;
 
 enum { SFI_MAX_ECHO = 512, SFI_MAX_POOL = 16, SFI_MAX_QUERIES = 8, SFI_MAX_LOOK_AHEAD = 256 };
 
-// A token and its draft.
-enum { SFI_MAX_STEPS = 16 };
+// A token and its draft. A GPU's products for a vector take 8, beyond which a batch is no longer nearly free.
+enum { SFI_MAX_STEPS = 16, SFI_MAX_GPU_DRAFT = 7 };
 
 enum sfi_step_kind { SFI_STEP_DENSE = 0, SFI_STEP_SLOW = 1, SFI_STEP_FAST = 2 };
 
@@ -44,6 +44,8 @@ struct sfi_options {
     int32_t             stock;    // use upstream's attention
     int32_t             reserves; // only reserve a cache in host memory: rows are usable after sfi_commit
     int32_t             n_draft; // the longest draft; a hybrid model gets snapshots of its state for as many as suit it
+    int32_t             n_in_ram;     // of the global layers on a GPU, the first so many keep their KV in host memory
+    int32_t             reads_on_cpu; // a batch's attention is not brought to a GPU with a copy of such a layer's KV
 };
 
 // What the wrapper wants of one token's step. Without a plan, a token is read densely.
@@ -71,6 +73,10 @@ struct sfi_status {
     int32_t recent_start;   // of the current selection
     int32_t scattered;      // rows are not in position order, so every step is dense
     int32_t inexact_drafts; // a batch of steps rounds otherwise than single ones
+    int32_t cpu_layers;     // global layers on the CPU op
+    int32_t other_layers;   // and on a GPU's op or the portable form
+    int32_t has_gpu;        // the model has layers there
+    int32_t reads_on_cpu;   // every batch's attention is the CPU op's, so it can be sparse
     float
         found_share; // of the last slow step's attention, what a fast one would have read; negative if it is not known
 };
@@ -80,6 +86,7 @@ struct sfi_footprint {
     int64_t weights[2];
     int64_t context[2]; // the caches, the compute buffers and SFI's state
     int64_t checkpoint; // the part of the caches that cannot be rewound: windows and recurrent states
+    int64_t gpu_caches; // global layers whose KV is on a GPU, and could be in host memory
 };
 
 // What a token takes, beside attention. Of experts, only those that it uses count.
@@ -93,6 +100,7 @@ struct sfi_gpu {
     const char * backend;    // such as "CUDA", "Vulkan" or "MTL"
     const char * problem;    // why no model will use it, or null
     int64_t      free_bytes; // 0 if there is a problem
+    int64_t      driver;     // its version, in the maker's own encoding; 0 where it comes with the system
     int32_t      integrated; // its memory is the host's
 };
 
@@ -133,6 +141,10 @@ SFI_API int32_t sfi_get_gpu(int32_t index, struct sfi_gpu * gpu);
 
 // For benchmarks: the bytes a second that the first of them reads from its memory, or 0.
 SFI_API double sfi_measure_gpu_bandwidth(void);
+
+// The seconds for `n_tokens` times one of `n_matrices` 4-bit matrices of 4,096 by 4,096, on the first of them or else
+// as the CPU would do it for SFI. 0 if it cannot be done.
+SFI_API double sfi_time_product(int32_t on_gpu, int32_t n_matrices, int32_t n_tokens, int32_t n_threads);
 
 // For benchmarks, on this thread: the fastest loops that the CPU op's instructions allow. One reads memory, and the
 // other multiplies bytes in L1 and returns its number of operations.
@@ -193,9 +205,16 @@ SFI_API int32_t sfi_note_new_outputs(struct llama_context * ctx);
 // where rows are not at their positions. A plan for a quicker one is not followed.
 SFI_API int32_t sfi_get_quickest_kind(struct llama_context * ctx, int32_t position);
 
+// Up to this many rows, layers that are not on the CPU op take upstream's attention in every step. At first it is 0.
+SFI_API void sfi_set_break_even(struct llama_context * ctx, int32_t n_rows);
+
+// Of the last such layer, on tensors of its own with `n_rows`: the seconds of upstream's attention and of a fast step.
+// False if they do not fit. `name` gets what they depend on, beside the device; with no rows, that is all it does.
+SFI_API int32_t sfi_time_steps(struct llama_context * ctx, int32_t n_rows, double seconds[2], char name[256]);
+
 // One plan for each token of the next decode. Several are for tokens that are known beforehand: each takes the step
-// that it would take alone, and the weights are read once. That needs the CPU op in every layer, and logits for every
-// token, or the batch is dense.
+// that it would take alone, and the weights are read once. That needs logits for every token. Unless every layer is on
+// the CPU op, they must also be all dense, or all fast with the scout. Otherwise the batch is dense.
 SFI_API void sfi_set_plans(struct llama_context * ctx, const struct sfi_plan * plans, int32_t n_plans);
 
 // Removes the tokens from position `n_kept` on. Where they are a draft, which is fewer than SFI_MAX_STEPS at the end of
@@ -205,11 +224,12 @@ SFI_API void sfi_take_back(struct llama_context * ctx, int32_t n_kept);
 // Until the next sfi_set_plans, batches may read the tokens at these positions sparsely, in layers on the CPU.
 SFI_API void sfi_set_sparse_reading(struct llama_context * ctx, int32_t begin, int32_t end);
 
-// From now on, steps on the CPU find their peaks among these rows. An empty range, as at first, turns that off.
+// From now on, steps find their peaks among these rows. An empty range, as at first, turns that off.
 SFI_API void sfi_watch(struct llama_context * ctx, int32_t begin, int32_t end);
 
 // Copies the peaks of the step at `position`, one of the last decode's last SFI_MAX_STEPS, for each head of each global
-// layer. Returns their number, which is 0 if that step found none. With null `peaks` it only counts.
+// layer on the CPU op, and of a few others. Returns their number, which is 0 if that step found none. With null `peaks`
+// it only counts.
 SFI_API int32_t sfi_get_peaks(struct llama_context * ctx, int32_t position, struct sfi_peak * peaks);
 
 SFI_API void sfi_get_status(struct llama_context * ctx, struct sfi_status * status);

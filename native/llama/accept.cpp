@@ -87,9 +87,11 @@ const char * reason_to_decline(const llama_model & model, const llama_context_pa
 
     std::set<std::tuple<ggml_backend_dev_t, int, int, int, int>> seen;
     for (uint32_t il = 0; il < hparams.n_layer(); ++il) {
-        const Shape        s = shape_of_layer(hparams, il, *type_k, *type_v);
+        const Shape s = shape_of_layer(hparams, il, *type_k, *type_v);
+        const bool  in_ram =
+            !params.offload_kqv || (uint32_t(options.n_in_ram) >= hparams.n_layer() && !hparams.is_swa(il));
         ggml_backend_dev_t device =
-            params.offload_kqv ? model.dev_layer(int(il)) : ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+            in_ram ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) : model.dev_layer(int(il));
         if (s.n_head_kv == 0 || s.n_head == 0 || !seen.emplace(device, s.n_head, s.n_head_kv, s.d_k, s.d_v).second) {
             continue;
         }
@@ -103,7 +105,7 @@ const char * reason_to_decline(const llama_model & model, const llama_context_pa
     return nullptr;
 }
 
-bool can_hold_cache(const llama_model & model, const llama_context_params & params) {
+bool can_hold_cache(const llama_model & model, const llama_context_params & params, int n_in_ram) {
     const llama_hparams & hparams = model.hparams;
     const int64_t         n_ctx   = params.n_ctx ? params.n_ctx : hparams.n_ctx_train;
 
@@ -119,8 +121,9 @@ bool can_hold_cache(const llama_model & model, const llama_context_params & para
                ggml_backend_dev_supports_op(gpu, write(round_up<int64_t>(n_ctx, 256)));
     };
     for (uint32_t il = 0; params.offload_kqv && !hparams.vocab_only && il < hparams.n_layer(); ++il) {
-        ggml_backend_dev_t device = model.dev_layer(int(il));
-        if (is_gpu(device) && (params.swa_full || !hparams.is_swa(il)) &&
+        ggml_backend_dev_t device  = model.dev_layer(int(il));
+        const bool         is_long = hparams.is_swa(il) ? params.swa_full : uint32_t(n_in_ram) < hparams.n_layer();
+        if (is_gpu(device) && is_long &&
             !(can_hold(device, params.type_k, hparams.n_embd_k_gqa(il)) &&
               can_hold(device, params.type_v, hparams.n_embd_v_gqa(il)))) {
             return false;

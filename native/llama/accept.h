@@ -20,7 +20,7 @@ const char * reason_to_decline(const llama_model & model, const llama_context_pa
                                const sfi_options & options);
 
 // Whether each GPU can write to a layer's cache of this size. Where one cannot, llama.cpp aborts the process.
-bool can_hold_cache(const llama_model & model, const llama_context_params & params);
+bool can_hold_cache(const llama_model & model, const llama_context_params & params, int n_in_ram);
 
 struct Caches {
     llama_kv_cache * global   = nullptr; // null: not a kind of memory that SFI knows

@@ -28,7 +28,7 @@ bool is_on_gpu(const llama_kv_cache & cache) {
 uint32_t count_snapshots(const llama_model & model, const llama_context_params & params, const sfi_options & options) {
     constexpr int64_t kMostBytes = 320 << 20, kFewest = 3, kFreeBytes = 16 << 20;
 
-    if (!llama_model_is_hybrid(&model) || !model.devices.empty() || options.portable) {
+    if (!llama_model_is_hybrid(&model) || options.n_draft <= 0) {
         return 0;
     }
     int64_t bytes = 1;
@@ -39,7 +39,8 @@ uint32_t count_snapshots(const llama_model & model, const llama_context_params &
     const int64_t wanted  = std::max(kMostBytes / bytes - 1, kFewest);
     const int64_t afforded =
         std::max(int64_t(llama_model_size(&model) / 8), kFreeBytes) / bytes - 1; // beside the weights
-    return uint32_t(std::clamp<int64_t>(std::min({wanted, afforded, n_batch - 2}), 0, options.n_draft));
+    const int64_t most = model.devices.empty() ? options.n_draft : std::min<int>(options.n_draft, SFI_MAX_GPU_DRAFT);
+    return uint32_t(std::clamp<int64_t>(std::min({wanted, afforded, n_batch - 2}), 0, most));
 }
 
 // Null on success. What only the graph can tell is found here, by building it once.
@@ -64,7 +65,7 @@ const char * attach(llama_context & ctx, const sfi_options & options) {
 
 llama_context * sfi_init_from_model(llama_model * model, const llama_context_params * params,
                                     const sfi_options * options, const char ** reason) {
-    if (!sfi::can_hold_cache(*model, *params)) {
+    if (!sfi::can_hold_cache(*model, *params, options->n_in_ram)) {
         *reason = "a layer's cache is larger than any tensor that the GPU takes";
         LLAMA_LOG_ERROR("%s\n", *reason);
         return nullptr;
@@ -76,14 +77,16 @@ llama_context * sfi_init_from_model(llama_model * model, const llama_context_par
         ours.flash_attn_type      = LLAMA_FLASH_ATTN_TYPE_ENABLED;
         ours.n_rs_seq             = std::max(ours.n_rs_seq, count_snapshots(*model, ours, *options));
 
-        llama_context * ctx = sfi::new_llama_context(*model, ours, options->reserves != 0);
+        llama_context * ctx = sfi::new_llama_context(*model, ours, options->reserves != 0, options->n_in_ram);
         *reason             = ctx ? attach(*ctx, *options) : "the model does not run with flash attention's layout";
         if (!*reason) {
             return ctx;
         }
         llama_free(ctx);
     }
-    return options->reserves ? sfi::new_llama_context(*model, *params, true) : llama_init_from_model(model, *params);
+    llama_context_params stock = *params;
+    stock.offload_kqv &= options->n_in_ram == 0;
+    return options->reserves ? sfi::new_llama_context(*model, stock, true) : llama_init_from_model(model, stock);
 }
 
 int32_t sfi_commit(llama_context * ctx, int32_t n_rows) { return sfi::commit_rows(*ctx, n_rows); }
@@ -108,6 +111,8 @@ int32_t sfi_get_quickest_kind(llama_context * ctx, int32_t position) {
     }
     return ctx->get_cparams().causal_attn ? context_of(ctx).quickest_kind(position) : SFI_STEP_DENSE;
 }
+
+void sfi_set_break_even(llama_context * ctx, int32_t n_rows) { context_of(ctx).set_break_even(n_rows); }
 
 void sfi_set_plans(llama_context * ctx, const sfi_plan * plans, int32_t n_plans) {
     context_of(ctx).set_plans(plans, size_t(std::max(n_plans, 0)));

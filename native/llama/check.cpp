@@ -173,6 +173,7 @@ class Trial {
             reinterpret_cast<ggml_backend_set_n_threads_t>(set_n_threads)(backend_.get(), 1);
         }
         ggml_backend_buffer_clear(buffer_.get(), 0);
+        state_.start(s_);
         upload(sources_[kSrcK], inputs_.keys());
         upload(sources_[kSrcV], inputs_.values());
         if (sources_[kSrcSinkLogits]) {
@@ -190,7 +191,7 @@ class Trial {
         }
         const PortableStep            built(*this, call);
         const ggml_backend_buffer_ptr buffer = allocate(built.context.get());
-        built.inputs.set(step);
+        built.inputs.set(&step);
         return compute(built.graph, built.out);
     }
 
@@ -215,19 +216,9 @@ class Trial {
         ggml_tensor *          out;
 
         PortableStep(const Trial & t, const Call & call) {
-            const Sources & from = t.sources_;
-            out                  = portable::Layer{context.get(),
-                                                   graph,
-                                                   t.device_,
-                                                   inputs,
-                                                   t.state_,
-                                                   t.s_,
-                                                   portable::Form(t.s_, step_of(call)),
-                                                   from[kSrcQ],
-                                                   from[kSrcK],
-                                                   from[kSrcV],
-                                                   from[kSrcSinkLogits]}
-                                       .build();
+            out = portable::Layer::over(t.sources_, context.get(), graph, t.device_, inputs, t.state_, t.s_,
+                                        step_of(call))
+                      .build();
             for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
                 if (const ggml_tensor * node = ggml_graph_node(graph, i);
                     !ggml_backend_dev_supports_op(t.device_, node)) {

@@ -32,7 +32,7 @@ const Layer & Context::layer(int il, const Shape & shape, const ggml_tensor * k,
 
 sfi_status Context::status() {
     if (std::exchange(has_new_check_, false)) {
-        status_.found_share = layers_.read_checks(planner_.selector());
+        status_.found_share = layers_.read_checks(planner_.selector(), is_stock_);
     }
     sfi_status status   = status_;
     status.rows_read    = std::llround(rows_read_ + layers_.count_rows_scouted());
@@ -40,6 +40,10 @@ sfi_status Context::status() {
     status.row_bytes    = layers_.row_bytes();
     status.code_bytes   = layers_.code_bytes();
     status.recent_start = planner_.recent_start();
+    status.cpu_layers   = layers_.n_on_cpu_op();
+    status.other_layers = layers_.size() - layers_.n_on_cpu_op();
+    status.has_gpu      = has_gpu_;
+    status.reads_on_cpu = layers_.all_on_cpu_op() && (!has_gpu_ || options_.reads_on_cpu);
     return status;
 }
 
@@ -51,8 +55,22 @@ void Context::set_plans(const sfi_plan * plans, size_t n) {
 
 bool Context::steps_through(const llama_ubatch & ubatch) const {
     // A model may drop the tokens that are no outputs before its last layers, and cut the mask to match.
-    return layers_.all_on_cpu_op() && ubatch.n_tokens <= plans_.size() - next_plan_ &&
-           std::all_of(ubatch.output, ubatch.output + ubatch.n_tokens, [](int8_t is_output) { return is_output != 0; });
+    if (ubatch.n_tokens > plans_.size() - next_plan_ || std::count(ubatch.output, ubatch.output + ubatch.n_tokens, 0)) {
+        return false;
+    }
+    const std::vector<Step> steps = layers_.all_on_cpu_op() ? std::vector<Step>() : next_steps(int(ubatch.n_tokens));
+    return steps.size() <= SFI_MAX_STEPS && std::all_of(steps.begin(), steps.end(), [&](const Step & step) {
+               const bool scouts =
+                   step.kind == SFI_STEP_FAST && step.selector.n_scout > 0 && options_.largest.n_scout > 0;
+               return step.kind == steps[0].kind && (scouts || step.kind == SFI_STEP_DENSE);
+           });
+}
+
+bool Context::is_below_break_even(int position) {
+    if (position >= break_even_ && std::exchange(has_lone_slow_, false)) {
+        planner_.invalidate();
+    }
+    return position < break_even_;
 }
 
 void Context::notice_edits() {
@@ -99,6 +117,7 @@ bool Context::in_order(const llama_ubatch & ubatch) {
 }
 
 int Context::quickest_kind(int position) {
+    is_below_break_even(position);
     return !ends_in_order_at(position) ? SFI_STEP_DENSE : planner_.is_fresh() ? SFI_STEP_FAST : SFI_STEP_SLOW;
 }
 
@@ -106,7 +125,25 @@ int Context::count_rows() const { return int(cache_.get_cells(0).used_max_p1());
 
 const sfi_plan & Context::next_plan() const { return next_plan_ < plans_.size() ? plans_[next_plan_] : kDense; }
 
-Step Context::next_step() const { return Planner(planner_).begin(next_plan(), count_rows(), 1, true); }
+std::vector<Step> Context::next_steps(int n) const {
+    Planner           planner = planner_;
+    std::vector<Step> steps;
+    for (int i = 0; i < n; ++i) {
+        const sfi_plan & plan = next_plan_ + i < plans_.size() ? plans_[next_plan_ + i] : kDense;
+        steps.push_back(planner.begin(plan, count_rows() - n + 1 + i, 1, true));
+    }
+    return steps;
+}
+
+std::pair<Step, Step> Context::usual_steps(int n_rows) const {
+    sfi_plan plan{SFI_STEP_SLOW, options_.largest, 0, {}};
+    plan.selector.n_selected = std::min(plan.selector.n_selected, n_rows / 2);
+
+    Planner    planner(max_selected(), options_.largest.n_scout > 0);
+    const Step slow = planner.begin(plan, n_rows - 1, 1, true);
+    plan.kind       = SFI_STEP_FAST;
+    return {slow, planner.begin(plan, n_rows, 1, true)};
+}
 
 Step Context::largest_step(int kind, int n_rows) const {
     Step step = Planner(max_selected(), options_.largest.n_scout > 0)
@@ -124,6 +161,7 @@ const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool
     status_.scattered  = !in_order(ubatch);
     const int n_tokens = int(ubatch.n_tokens);
 
+    is_stock_ = is_below_break_even(count_rows() - n_tokens);
     steps_.clear();
     if (masked) {
         next_plan_ = plans_.size();
@@ -135,11 +173,9 @@ const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool
     } else {
         for (int later = n_tokens - 1; later >= 0; --later) {
             steps_.push_back(begin_step(next_plan(), count_rows() - later, 1));
-            next_plan_ = std::min(next_plan_ + 1, plans_.size());
-            if (layers_.all_on_cpu_op()) {
-                steps_.back().watch_begin = std::max(watch_begin_, 0);
-                steps_.back().watch_end   = watch_end_;
-            }
+            next_plan_                = std::min(next_plan_ + 1, plans_.size());
+            steps_.back().watch_begin = watched().begin;
+            steps_.back().watch_end   = watched().end;
         }
     }
     // Without logits, the last layer computes no queries.
@@ -152,10 +188,11 @@ const std::vector<Step> & Context::begin_steps(const llama_ubatch & ubatch, bool
 Step Context::begin_step(const sfi_plan & plan, int n_rows, int n_tokens) {
     Step step = planner_.begin(plan, n_rows, n_tokens, !status_.scattered);
     has_new_check_ |= step.kind == SFI_STEP_SLOW;
+    has_lone_slow_ |= step.kind == SFI_STEP_SLOW && is_stock_ && !layers_.all_on_cpu_op();
     status_.last_kind = step.kind;
     status_.steps[step.kind] += 1;
     if (n_tokens == 1) {
-        rows_read_ += step.kind == SFI_STEP_FAST ? layers_.count_rows_read(step) : step.n_rows;
+        rows_read_ += step.kind == SFI_STEP_FAST ? layers_.count_rows_read(step, is_stock_) : step.n_rows;
         status_.rows_total += step.n_rows;
     }
     return step;
@@ -166,7 +203,17 @@ int Context::copy_peaks(int position, sfi_peak * peaks) const {
         return step.n_rows - 1 == position && step.watch_begin < step.watch_end;
     };
     const auto first = steps_.end() - std::min<size_t>(steps_.size(), SFI_MAX_STEPS);
-    return std::any_of(first, steps_.end(), found_them) ? layers_.copy_peaks(position, peaks) : 0;
+    const auto step  = std::find_if(first, steps_.end(), found_them);
+    if (step == steps_.end()) {
+        return 0;
+    }
+    int n = layers_.copy_peaks(position, peaks);
+    if (const auto found = graph_peaks_.lock()) {
+        for (const portable::Peaks & layer : *found) {
+            n += layer.copy(int(step - steps_.begin()), step->watch_begin, peaks ? peaks + n : nullptr);
+        }
+    }
+    return n;
 }
 
 int Context::copy_selected(int il, int kv_head, int32_t * rows) const {

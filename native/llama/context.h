@@ -3,7 +3,10 @@
 
 #include "layers.h"
 #include "planner.h"
+#include "portable/layer.h"
 
+#include <memory>
+#include <utility>
 #include <vector>
 
 class llama_kv_cache;
@@ -38,6 +41,17 @@ class Context {
 
     void watch(int begin, int end) { watch_begin_ = begin, watch_end_ = end; }
 
+    portable::Range watched() const { return {std::max(watch_begin_, 0), watch_end_}; }
+
+    // The peaks that the graph which is about to run finds in stock ops. They last as long as that graph.
+    void expect_peaks(std::weak_ptr<const std::vector<portable::Peaks>> peaks) { graph_peaks_ = std::move(peaks); }
+
+    void set_break_even(int n_rows) { break_even_ = n_rows; }
+
+    // Whether the layers that are not on the CPU op leave the step at `position`, and its draft, to upstream because
+    // the context is short. Where that ends, what slow steps have done for the CPU op's layers alone is dropped.
+    bool is_below_break_even(int position);
+
     // Whether each of a batch's tokens is to take a step of its own.
     bool steps_through(const llama_ubatch & ubatch) const;
 
@@ -66,8 +80,11 @@ class Context {
     // Rows up to the last used one.
     int count_rows() const;
 
-    // What begin_steps would make of one token that is in order.
-    Step next_step() const;
+    // What begin_steps would make of the last `n` tokens, if they are in order.
+    std::vector<Step> next_steps(int n) const;
+
+    // A slow step and the fast one after it, in a full cache of `n_rows`.
+    std::pair<Step, Step> usual_steps(int n_rows) const;
 
     // The slow or fast step of the options that takes the most memory, in a full cache of `n_rows`.
     Step largest_step(int kind, int n_rows) const;
@@ -103,6 +120,12 @@ class Context {
     int sparse_end_   = 0;
     int watch_begin_  = 0;
     int watch_end_    = 0;
+
+    int  break_even_    = 0;
+    bool is_stock_      = false; // the last steps were below it
+    bool has_lone_slow_ = false; // a slow step was
+
+    std::weak_ptr<const std::vector<portable::Peaks>> graph_peaks_;
 
     sfi_status status_{};
     bool       has_new_check_ = false;

@@ -1,4 +1,6 @@
 // Fills a cache in place, so that a benchmark reaches a depth in seconds where reading a prompt takes an hour.
+#include "fill.h"
+
 #include "accept.h"
 #include "llama-batch.h"
 #include "llama-context.h"
@@ -8,29 +10,31 @@
 
 #include <algorithm>
 #include <numeric>
-#include <random>
-#include <vector>
 
-namespace {
+sfi::RandomRows::RandomRows(size_t pool_size) : pool_(pool_size) {
+    std::generate(pool_.begin(), pool_.end(),
+                  [&, normal = std::normal_distribution<float>()]() mutable { return normal(random_); });
+}
 
-// Each cache row is a different window of one pool of normal values, so no two rows tie.
-void fill_tensor(ggml_tensor * tensor, size_t n_rows, const std::vector<float> & pool, std::mt19937 & random) {
-    std::vector<char> bytes(ggml_row_size(tensor->type, int64_t(pool.size())));
-    ggml_quantize_chunk(tensor->type, pool.data(), bytes.data(), 0, 1, int64_t(pool.size()), nullptr);
+void sfi::RandomRows::fill(ggml_tensor * tensor, size_t row_bytes, size_t n_rows) {
+    std::vector<char> bytes(ggml_row_size(tensor->type, int64_t(pool_.size())));
+    ggml_quantize_chunk(tensor->type, pool_.data(), bytes.data(), 0, 1, int64_t(pool_.size()), nullptr);
 
     const size_t block     = ggml_type_size(tensor->type);
-    const size_t n_windows = (bytes.size() - tensor->nb[1]) / block;
+    const size_t n_windows = (bytes.size() - row_bytes) / block;
 
     // Many rows at a time, since each copy to a GPU waits for it.
-    std::vector<char> rows(1024 * tensor->nb[1]);
-    for (size_t done = 0, end = n_rows * tensor->nb[1]; done < end; done += rows.size()) {
+    std::vector<char> rows(1024 * row_bytes);
+    for (size_t done = 0, end = n_rows * row_bytes; done < end; done += rows.size()) {
         const size_t size = std::min(rows.size(), end - done);
-        for (size_t at = 0; at < size; at += tensor->nb[1]) {
-            std::copy_n(bytes.data() + random() % n_windows * block, tensor->nb[1], rows.data() + at);
+        for (size_t at = 0; at < size; at += row_bytes) {
+            std::copy_n(bytes.data() + random_() % n_windows * block, row_bytes, rows.data() + at);
         }
         ggml_backend_tensor_set(tensor, rows.data(), done, size);
     }
 }
+
+namespace {
 
 // A sliding window's cache may have room for only the last of the rows.
 void fill_cache(llama_kv_cache & cache, const llama_model & model, uint32_t n_rows, bool is_v_transposed) {
@@ -47,13 +51,11 @@ void fill_cache(llama_kv_cache & cache, const llama_model & model, uint32_t n_ro
     std::iota(slots.idxs[0].begin(), slots.idxs[0].end(), 0);
     cache.apply_ubatch(slots, ubatch);
 
-    std::mt19937       random(0);
-    std::vector<float> pool(1 << 21);
-    std::generate(pool.begin(), pool.end(),
-                  [&, normal = std::normal_distribution<float>()]() mutable { return normal(random); });
+    sfi::RandomRows rows(1 << 21);
     for (const uint32_t il : cache.get_layer_ids()) {
-        fill_tensor(cache.get_k_storage(int32_t(il)), n_kept, pool, random);
-        fill_tensor(cache.get_v_storage(int32_t(il)), is_v_transposed ? cache.get_size() : n_kept, pool, random);
+        ggml_tensor *k = cache.get_k_storage(int32_t(il)), *v = cache.get_v_storage(int32_t(il));
+        rows.fill(k, k->nb[1], n_kept);
+        rows.fill(v, v->nb[1], is_v_transposed ? cache.get_size() : n_kept);
     }
 }
 

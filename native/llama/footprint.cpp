@@ -34,6 +34,10 @@ void sfi_get_footprint(llama_context * ctx, sfi_footprint * footprint) {
         for (const auto & [type, bytes] : ours->layers().memory_breakdown()) {
             footprint->context[is_on_gpu(type)] += int64_t(bytes);
         }
+        const llama_kv_cache & cache = *sfi::find_caches(ctx->get_memory()).global;
+        for (const uint32_t il : cache.get_layer_ids()) {
+            footprint->gpu_caches += is_on_gpu(ggml_backend_buffer_get_type(cache.get_k_storage(int32_t(il))->buffer));
+        }
     }
 
     const llama_model & model = ctx->get_model();

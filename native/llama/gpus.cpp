@@ -1,11 +1,10 @@
-// The GPUs that a model may use.
-#include "ggml-alloc.h"
+#include "gpus.h"
+
 #include "hooks.h"
-#include "op/standalone.h"
+#include "op/node.h"
 #include "sfi.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <vector>
 
@@ -19,6 +18,21 @@ const char * problem_of(ggml_backend_dev_t gpu) {
 const char * backend_of(ggml_backend_dev_t gpu) { return ggml_backend_reg_name(ggml_backend_dev_backend_reg(gpu)); }
 
 bool is_discrete(ggml_backend_dev_t gpu) { return ggml_backend_dev_type(gpu) == GGML_BACKEND_DEVICE_TYPE_GPU; }
+
+// Metal does not say so, and neither does a driver that runs on the CPU.
+bool shares_ram([[maybe_unused]] ggml_backend_dev_t gpu) {
+#if defined(__APPLE__) && defined(__aarch64__)
+    return true;
+#else
+    const char * name = ggml_backend_dev_description(gpu);
+    return !is_discrete(gpu) || std::strstr(name, "llvmpipe") || std::strstr(name, "SwiftShader");
+#endif
+}
+
+int64_t driver_of(ggml_backend_dev_t gpu) {
+    void * version = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(gpu), sfi::kDriverProcName);
+    return version ? reinterpret_cast<int64_t (*)(ggml_backend_dev_t)>(version)(gpu) : 0;
+}
 
 bool are_one(ggml_backend_dev_t a, ggml_backend_dev_t b) {
     ggml_backend_dev_props of_a, of_b;
@@ -58,6 +72,11 @@ bool sfi::may_use(ggml_backend_dev_t device, int32_t n_gpu_layers) {
     return !is_gpu(device) || (n_gpu_layers != 0 && !problem_of(device));
 }
 
+ggml_backend_dev_t sfi::first_gpu() {
+    const std::vector<ggml_backend_dev_t> gpus = list_gpus();
+    return gpus.empty() || problem_of(gpus.front()) ? nullptr : gpus.front();
+}
+
 int32_t sfi_get_gpu(int32_t index, sfi_gpu * gpu) {
     const std::vector<ggml_backend_dev_t> gpus = list_gpus();
     if (size_t(index) >= gpus.size()) {
@@ -65,49 +84,15 @@ int32_t sfi_get_gpu(int32_t index, sfi_gpu * gpu) {
     }
     ggml_backend_dev_t device = gpus[size_t(index)];
 
-    *gpu = {ggml_backend_dev_description(device), backend_of(device), problem_of(device), 0, !is_discrete(device)};
-#if defined(__APPLE__) && defined(__aarch64__)
-    gpu->integrated = true; // Metal does not say so
-#endif
+    *gpu = {ggml_backend_dev_description(device),
+            backend_of(device),
+            problem_of(device),
+            0,
+            driver_of(device),
+            shares_ram(device)};
     if (size_t free = 0, total = 0; !gpu->problem) {
         ggml_backend_dev_memory(device, &free, &total);
         gpu->free_bytes = int64_t(free);
     }
     return true;
-}
-
-// Matrices times a vector. Together they are far larger than any cache, and each is small enough for any device.
-double sfi_measure_gpu_bandwidth() {
-    constexpr int     kMatrices = 8, kPasses = 4;
-    constexpr int64_t kColumns = 8192, kRows = 4096;
-
-    const std::vector<ggml_backend_dev_t> gpus = list_gpus();
-    if (gpus.empty() || problem_of(gpus.front())) {
-        return 0.0;
-    }
-    const ggml_context_ptr context = sfi::new_context(2 * kMatrices + 1);
-    ggml_cgraph *          graph   = ggml_new_graph_custom(context.get(), 2 * kMatrices + 1, false);
-    ggml_tensor *          vector  = ggml_new_tensor_1d(context.get(), GGML_TYPE_F32, kColumns);
-    for (int i = 0; i < kMatrices; ++i) {
-        ggml_tensor * matrix = ggml_new_tensor_2d(context.get(), GGML_TYPE_F16, kColumns, kRows);
-        ggml_build_forward_expand(graph, ggml_mul_mat(context.get(), matrix, vector));
-    }
-    const ggml_backend_ptr        backend(ggml_backend_dev_init(gpus.front(), nullptr));
-    const ggml_backend_buffer_ptr buffer(backend ? ggml_backend_alloc_ctx_tensors(context.get(), backend.get())
-                                                 : nullptr);
-    if (!buffer) {
-        return 0.0;
-    }
-    ggml_backend_buffer_clear(buffer.get(), 1);
-
-    double best = 0.0;
-    for (int pass = 0; pass < kPasses; ++pass) {
-        const auto start = std::chrono::steady_clock::now();
-        if (ggml_backend_graph_compute(backend.get(), graph) != GGML_STATUS_SUCCESS) {
-            return 0.0;
-        }
-        const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-        best = std::max(best, double(kMatrices * kColumns * kRows * sizeof(ggml_fp16_t)) / seconds.count());
-    }
-    return best;
 }

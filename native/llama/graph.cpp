@@ -28,14 +28,39 @@ bool needs_mask(const llama_cparams & cparams, const llama_ubatch & ubatch) {
     if (!cparams.causal_attn || is_rehearsal(ubatch)) {
         return !cparams.causal_attn || ubatch.n_tokens > 1;
     }
-    return (ubatch.n_tokens > 1 && !cparams.sfi->steps_through(ubatch)) || !cparams.sfi->in_order(ubatch);
+    Context & context = *cparams.sfi;
+    if (!context.in_order(ubatch)) {
+        return true;
+    }
+    context.is_below_break_even(context.count_rows() - int(ubatch.n_tokens)); // it may change the steps
+    return ubatch.n_tokens > 1 && !context.steps_through(ubatch);
 }
+
+// What a graph depends on in the layers that are not on the CPU op. There, every kind of step is data.
+struct Variant {
+    bool            is_stock = false; // upstream's attention takes the steps
+    portable::Range watched{};
+
+    Variant(Context & context, const llama_ubatch & ubatch, bool masked) {
+        if (!masked && !is_rehearsal(ubatch) && !context.layers().all_on_cpu_op()) {
+            const int n = int(ubatch.n_tokens);
+            is_stock    = context.is_below_break_even(context.count_rows() - n) ||
+                          context.next_steps(n)[0].kind == SFI_STEP_DENSE;
+            watched     = context.watched();
+        }
+    }
+
+    bool operator==(const Variant & other) const {
+        return is_stock == other.is_stock && watched.begin == other.watched.begin && watched.end == other.watched.end;
+    }
+};
 
 // The Step tensor. Steps are decided and counted here, because a reused graph runs no other code of ours on the host.
 class StepInput : public llm_graph_input_i {
   public:
     StepInput(const llm_graph_context & graph, int64_t n_kv) :
         masked(needs_mask(graph.cparams, graph.ubatch)),
+        variant(*graph.cparams.sfi, graph.ubatch, masked),
         tensor(new_steps(graph.ctx0, masked ? 1 : graph.n_tokens)),
         query_slots(ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, std::min<int64_t>(graph.n_tokens, SFI_MAX_POOL))),
         inputs(graph.ctx0),
@@ -66,26 +91,35 @@ class StepInput : public llm_graph_input_i {
         }
         set_if_read(tensor, steps.data());
         set_if_read(query_slots, slots);
-        inputs.set(steps.back());
+        inputs.set(steps.data());
+        context_.expect_peaks(peaks);
     }
 
     // Upstream learns of a grown cache from its mask, which it skips when no node reads it.
     bool can_reuse(const llm_graph_params & params) override {
         return masked == needs_mask(params.cparams, params.ubatch) && context_.count_rows() <= n_kv_ &&
-               (!built_ || built_->second == portable::Form(built_->first, context_.next_step()));
+               variant == Variant(context_, params.ubatch, masked) &&
+               (!built_ || built_->second == portable::Form(built_->first, last_step(built_->first)));
     }
 
     // The portable form has a graph for each kind of step. All layers' forms change together.
-    portable::Form next_form(const Shape & shape) {
-        return built_.emplace(shape, portable::Form(shape, context_.next_step())).second;
+    Step step_to_build(const Shape & shape) {
+        const Step step = last_step(shape);
+        built_.emplace(shape, portable::Form(shape, step));
+        return step;
     }
 
     const bool          masked;
+    const Variant       variant;
     ggml_tensor * const tensor;
     ggml_tensor * const query_slots; // in LayerState::queries, of the batch's last tokens
     portable::Inputs    inputs;
 
+    const std::shared_ptr<std::vector<portable::Peaks>> peaks = std::make_shared<std::vector<portable::Peaks>>();
+
   private:
+    Step last_step(const Shape & shape) const { return context_.next_steps(shape.n_tokens).back(); }
+
     static void set_if_read(ggml_tensor * input, const void * data) {
         if (input->buffer) {
             ggml_backend_tensor_set(input, data, 0, ggml_nbytes(input));
@@ -147,20 +181,11 @@ ggml_tensor * build_portable(const llm_graph_context & graph, const Shape & s, c
     for (const Source i : {kSrcQ, kSrcK, kSrcV}) {
         ggml_build_forward_expand(graph.gf, sources[i]);
     }
-    const auto build = [&](const portable::Form & form) {
+    const auto build = [&](const Step & last) {
         const int     first = ggml_graph_n_nodes(graph.gf);
-        ggml_tensor * out   = portable::Layer{graph.ctx0,
-                                              graph.gf,
-                                              ggml_backend_get_device(backend),
-                                              step.inputs,
-                                              layer.portable,
-                                              s,
-                                              form,
-                                              sources[kSrcQ],
-                                              sources[kSrcK],
-                                              sources[kSrcV],
-                                              sources[kSrcSinkLogits]}
-                                  .build();
+        ggml_tensor * out =
+            portable::Layer::over(sources, graph.ctx0, graph.gf, layer.device, step.inputs, layer.portable, s, last)
+                .build();
         // An output that nothing reads is never freed, and on Metal flash attention's holds scratch as large as K and
         // V.
         if (out && is_rehearsal(graph.ubatch)) {
@@ -170,12 +195,50 @@ ggml_tensor * build_portable(const llm_graph_context & graph, const Shape & s, c
         return out;
     };
     if (!is_rehearsal(graph.ubatch)) {
-        return build(step.next_form(s));
+        return build(step.step_to_build(s));
     }
     for (const int kind : {SFI_STEP_SLOW, SFI_STEP_FAST}) {
-        build(portable::Form(s, graph.cparams.sfi->largest_step(kind, s.n_kv)));
+        build(graph.cparams.sfi->largest_step(kind, s.n_kv));
     }
     return nullptr;
+}
+
+// A GPU's own op takes one token, so a draft has a node for each. The weights are still read once.
+ggml_tensor * build_on_device(const llm_graph_context & graph, const Shape & s, Sources sources, const Home & home) {
+    ggml_tensor *q = sources[kSrcQ], *steps = sources[kSrcStep], *out = nullptr;
+    for (int i = 0; i < s.n_tokens; ++i) {
+        if (s.n_tokens > 1) {
+            sources[kSrcQ]    = ggml_view_3d(graph.ctx0, q, s.d_k, s.n_head, 1, q->nb[1], q->nb[2], i * q->nb[2]);
+            sources[kSrcStep] = ggml_view_1d(graph.ctx0, steps, steps->ne[0], i * steps->nb[1]);
+        }
+        ggml_tensor * node = new_node(graph.ctx0, s.with_tokens(1), sources, home.device_op());
+        ggml_backend_sched_set_tensor_backend(graph.sched, node, home.backend); // see `pin`
+        ggml_tensor * row = ggml_view_1d(graph.ctx0, node, s.n_head * s.d_v, 0);
+        out               = out ? ggml_concat(graph.ctx0, out, row, 1) : row;
+        ggml_build_forward_expand(graph.gf, i > 0 ? out : node);
+    }
+    return out;
+}
+
+// Where the device cannot take a tensor as large as the logits, there are no peaks.
+void build_peaks(const llm_graph_context & graph, const Shape & s, const Sources & sources, StepInput & step,
+                 const Home & home) {
+    const portable::Range watched{step.variant.watched.begin, std::min(step.variant.watched.end, s.n_kv)};
+    if (watched.size() <= 0) {
+        return;
+    }
+    const auto peaks =
+        portable::find_peaks(graph.ctx0, ggml_backend_get_device(home.backend), step.inputs, s, sources, watched);
+    for (const ggml_tensor * node = peaks.rows; node->op != GGML_OP_MUL_MAT; node = node->src[0]) {
+        if (!ggml_backend_supports_op(home.backend, node) || !ggml_backend_supports_op(home.backend, node->src[0])) {
+            return;
+        }
+    }
+    ggml_build_forward_expand(graph.gf, sources[kSrcQ]);
+    const int first = ggml_graph_n_nodes(graph.gf);
+    ggml_build_forward_expand(graph.gf, peaks.shares);
+    pin(graph, first, home.backend);
+    step.peaks->push_back(peaks);
 }
 
 } // namespace
@@ -237,15 +300,22 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
         return out;
     };
 
-    if (!masked && home.op == Op::portable) {
-        ggml_tensor * out = build_portable(graph, shape, sources, *step, *layer, home.backend);
-        return out ? out : flash_attention(home.backend);
+    if (!masked && home.op != Op::cpu) {
+        if (context->layers().is_probed(il)) {
+            build_peaks(graph, shape, {q, k, v, kq_mask, sinks}, *step, home);
+        }
+        if (!step->variant.is_stock) {
+            ggml_tensor * out = home.op == Op::device
+                                    ? build_on_device(graph, shape, sources, home)
+                                    : build_portable(graph, shape, sources, *step, *layer, home.backend);
+            return out ? out : flash_attention(home.backend);
+        }
     }
-    // On a GPU, whatever needs a mask goes to upstream's flash attention.
-    ggml_backend_t gpu = !masked                             ? nullptr
-                         : home.backend != graph.backend_cpu ? home.backend
-                                                             : gpu_for_batch(graph, shape);
-    if (step && (gpu || home.op == Op::portable)) {
+    // On a GPU, all else goes to upstream's flash attention.
+    ggml_backend_t gpu = home.backend != graph.backend_cpu || (!masked && home.op != Op::cpu) ? home.backend
+                         : masked && !context->options().reads_on_cpu ? gpu_for_batch(graph, shape)
+                                                                      : nullptr;
+    if (shape.max_selected > 0 && (gpu || home.op == Op::portable)) {
         store_queries(graph, shape, q, *step, *layer);
     }
     if (gpu) {
@@ -257,10 +327,10 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
         sources[kSrcStep]                    = nullptr;
     }
 
-    ggml_tensor * node = new_node(graph.ctx0, shape, sources, home.device_op());
+    ggml_tensor * node = new_node(graph.ctx0, shape, sources, nullptr);
     ggml_backend_sched_set_tensor_backend(graph.sched, node, home.backend); // see `pin`
     ggml_build_forward_expand(graph.gf, node);
-    return home.op == Op::device ? ggml_view_1d(graph.ctx0, node, shape.n_head * shape.d_v, 0) : node;
+    return node;
 }
 
 uint32_t count_extra_nodes(const llama_cparams & cparams, const llama_hparams & hparams) {

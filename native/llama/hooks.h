@@ -27,6 +27,9 @@ ggml_status compute(ggml_backend_sched_t sched, ggml_cgraph * graph);
 // `by_rows`: each tensor has a cell's values side by side.
 ggml_backend_buffer_t reserve_cache(ggml_context * tensors, ggml_backend_buffer_type_t type, bool by_rows);
 
+// Whether the KV of a layer on this device is to be in host memory. It is asked once for each layer, in order.
+bool keeps_in_ram(ggml_backend_dev_t device, bool has_window);
+
 // How many more nodes a graph may have than upstream allows for.
 uint32_t count_extra_nodes(const llama_cparams & cparams, const llama_hparams & hparams);
 

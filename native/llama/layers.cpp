@@ -47,8 +47,9 @@ const Layer & Layers::get(int il, const Shape & shape, const ggml_tensor * k, co
         return found->second;
     }
     Layer layer;
-    layer.shape = shape;
-    layer.op    = home.op;
+    layer.shape  = shape;
+    layer.op     = home.op;
+    layer.device = ggml_backend_get_device(home.backend);
     layer.context.reset(ggml_init({portable::State::kTensors * ggml_tensor_overhead(), nullptr, true}));
     if (home.op == Op::portable) {
         layer.portable = portable::State(layer.context.get(), shape);
@@ -71,13 +72,29 @@ const Layer & Layers::get(int il, const Shape & shape, const ggml_tensor * k, co
         }
     } else if (!no_alloc_) {
         ggml_backend_buffer_clear(layer.buffer.get(), 0);
+        layer.portable.start(shape);
     }
 
     if (const std::string name = home.name(); kernel_.find(name) == std::string::npos) {
         kernel_ = kernel_.empty() ? name : home.op == Op::cpu ? kernel_ + "+" + name : name + "+" + kernel_;
     }
-    all_on_cpu_op_ &= home.op == Op::cpu;
+    n_on_cpu_op_ += home.op == Op::cpu;
     return layers_.emplace(il, std::move(layer)).first->second;
+}
+
+const Layer * Layers::last_off_cpu_op() const {
+    const auto found =
+        std::find_if(layers_.rbegin(), layers_.rend(), [](const auto & entry) { return entry.second.op != Op::cpu; });
+    return found != layers_.rend() ? &found->second : nullptr;
+}
+
+// The heads that look facts up are mostly in the later half.
+bool Layers::is_probed(int il) const {
+    constexpr int kDepths[] = {50, 62, 74, 86}; // in hundredths
+
+    const auto place = std::distance(layers_.begin(), layers_.find(il));
+    return std::any_of(std::begin(kDepths), std::end(kDepths),
+                       [&](int depth) { return depth * size() / 100 == place; });
 }
 
 template <class P, class F> double Layers::mean(P counts, F total) const {
@@ -92,10 +109,13 @@ template <class P, class F> double Layers::mean(P counts, F total) const {
     return sum / std::max(n_heads, 1);
 }
 
-double Layers::count_rows_read(const Step & step) const {
+double Layers::count_rows_read(const Step & step, bool is_stock) const {
     const int n_unheld = step.recent_start - step.selector.n_sink - step.n_held;
     return mean(any, [&](const Layer & layer) {
         const Shape & s = layer.shape;
+        if (is_stock && layer.op != Op::cpu) {
+            return float(s.n_head_kv * step.n_rows);
+        }
         // Asking CUDA for its count would make every step wait for a copy.
         const float n_scouted = layer.op == Op::device && step.selector.n_scout > 0 ? layer.n_scouted : 0.0f;
         return n_scouted + float(s.n_head_kv * (layer.op == Op::portable ? portable::count_rows_read(s, step)
@@ -107,11 +127,13 @@ double Layers::count_rows_scouted() const {
     return mean(any, [](const Layer & layer) { return scouts_on_cpu(layer) ? *scout_of(layer).n_read : 0; });
 }
 
-float Layers::read_checks(const sfi_selector & selector) {
+float Layers::read_checks(const sfi_selector & selector, bool is_stock) {
     double missed  = 0.0;
     int    n_heads = 0;
     for (auto & entry : layers_) {
-        if (Layer & layer = entry.second; layer.native && layer.shape.has_codes && selector.n_scout > 0) {
+        Layer & layer = entry.second;
+        if ((is_stock ? layer.op == Op::cpu : layer.native != nullptr) && layer.shape.has_codes &&
+            selector.n_scout > 0) {
             Rung ladder[kRungs];
             fetch(layer, scout_of(layer).ladder, ladder, kRungs);
 
@@ -174,6 +196,9 @@ int Layers::copy_peaks(int position, sfi_peak * peaks) const {
     int n = 0;
     for (const auto & entry : layers_) {
         const Shape & s = entry.second.shape;
+        if (entry.second.op != Op::cpu) {
+            continue;
+        }
         if (peaks) {
             std::copy_n(LayerState(s, entry.second.native->data).peaks_at(s, position), s.n_head, peaks + n);
         }

@@ -13,6 +13,7 @@ namespace sfi {
 struct Layer {
     Shape                   shape;
     Op                      op;
+    ggml_backend_dev_t      device;
     ggml_context_ptr        context;
     ggml_backend_buffer_ptr buffer;
     ggml_tensor *           native = nullptr; // a LayerState
@@ -34,8 +35,15 @@ class Layers {
 
     bool empty() const { return layers_.empty(); }
 
-    // Only the CPU op takes several steps at once, finds peaks, and can do without a batch's last queries.
-    bool all_on_cpu_op() const { return all_on_cpu_op_; }
+    // Only the CPU op takes steps of mixed kinds at once, and can do without a batch's last queries.
+    bool all_on_cpu_op() const { return n_on_cpu_op_ == size(); }
+    int  n_on_cpu_op() const { return n_on_cpu_op_; }
+    int  size() const { return int(layers_.size()); }
+
+    const Layer * last_off_cpu_op() const; // or null
+
+    // The CPU op finds its peaks on the way. Elsewhere that takes a pass over K, so only a few layers do it.
+    bool is_probed(int il) const;
 
     const std::string & kernel() const { return kernel_; }
 
@@ -44,12 +52,13 @@ class Layers {
     int64_t code_bytes() const;
 
     // In the mean KV head: the rows of a fast step, less those that the CPU op scouts; and those, for all steps so far.
-    double count_rows_read(const Step & step) const;
+    // Here and below, `is_stock`: the layers that are not on the CPU op took upstream's attention.
+    double count_rows_read(const Step & step, bool is_stock) const;
     double count_rows_scouted() const;
 
     // After a slow step: takes note of each layer's bar. Returns the share of the mean head's attention that a fast
     // step would have read, or -1 if no layer knows.
-    float read_checks(const sfi_selector & selector);
+    float read_checks(const sfi_selector & selector, bool is_stock);
 
     // The states, and the CPU op's scratch. Any other op's scratch is part of the graph.
     std::map<ggml_backend_buffer_type_t, size_t> memory_breakdown() const;
@@ -68,7 +77,7 @@ class Layers {
     const bool no_alloc_;
 
     std::map<int, Layer> layers_; // by model layer: some models share one KV between layers
-    bool                 all_on_cpu_op_ = true;
+    int                  n_on_cpu_op_ = 0;
     std::string          kernel_;
 };
 

@@ -5,6 +5,7 @@
 #include "hooks.h"
 #include "llama-context.h"
 #include "llama-kv-cache.h"
+#include "op/node.h"
 #include "pages.h"
 
 #include <algorithm>
@@ -101,9 +102,14 @@ Reservation * global_reservation(llama_context & ctx) {
     return nullptr;
 }
 
-thread_local std::vector<const Reservation *> * made = nullptr; // by the context that this thread is making
+thread_local std::vector<const Reservation *> * made           = nullptr; // by the context that this thread is making
+thread_local int                                n_left_for_ram = 0;       // of its layers
 
 } // namespace
+
+bool keeps_in_ram(ggml_backend_dev_t device, bool has_window) {
+    return n_left_for_ram > 0 && !has_window && is_gpu(device) && n_left_for_ram--;
+}
 
 ggml_backend_buffer_t reserve_cache(ggml_context * context, ggml_backend_buffer_type_t type, bool by_rows) {
     if (!made || type != ggml_backend_cpu_buffer_type()) {
@@ -129,11 +135,13 @@ ggml_backend_buffer_t reserve_cache(ggml_context * context, ggml_backend_buffer_
     return buffer;
 }
 
-llama_context * new_llama_context(llama_model & model, const llama_context_params & params, bool waits) {
+llama_context * new_llama_context(llama_model & model, const llama_context_params & params, bool waits, int n_in_ram) {
     std::vector<const Reservation *> reservations;
     made                = &reservations;
+    n_left_for_ram      = n_in_ram;
     llama_context * ctx = llama_init_from_model(&model, params);
     made                = nullptr;
+    n_left_for_ram      = 0;
 
     // A window's cache is a ring, and nothing is known of how a model uses a cache of its own.
     const Reservation * global = ctx && waits ? global_reservation(*ctx) : nullptr;

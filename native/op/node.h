@@ -27,6 +27,9 @@ struct DeviceOp {
     }
 };
 
+// Of an int64_t (*)(ggml_backend_dev_t), in a back end whose driver does not come with the system.
+constexpr const char * kDriverProcName = "ggml_sfi_driver_version";
+
 inline bool is_gpu(ggml_backend_dev_t device) {
     const auto type = ggml_backend_dev_type(device);
     return type == GGML_BACKEND_DEVICE_TYPE_GPU || type == GGML_BACKEND_DEVICE_TYPE_IGPU;

@@ -23,11 +23,12 @@ inline Sources new_sources(ggml_context * context, const Shape & s) {
     return sources;
 }
 
-// Upstream's flash attention over the same Q, K and V, under a new mask.
-inline ggml_tensor * new_flash_attention(ggml_context * context, const Shape & s, const Sources & sources) {
+// Upstream's flash attention over the same Q, K and V, by default under a new mask.
+inline ggml_tensor * new_flash_attention(ggml_context * context, const Shape & s, const Sources & sources,
+                                         ggml_tensor * mask = nullptr) {
     const auto by_head = [&](Source i) { return ggml_permute(context, sources[i], 0, 2, 1, 3); };
 
-    ggml_tensor * mask = ggml_new_tensor_2d(context, GGML_TYPE_F16, s.n_kv, s.n_tokens);
+    mask = mask ? mask : ggml_new_tensor_2d(context, GGML_TYPE_F16, s.n_kv, s.n_tokens);
     ggml_tensor * node =
         ggml_flash_attn_ext(context, by_head(kSrcQ), by_head(kSrcK), by_head(kSrcV), mask, s.scale, 0.0f, s.softcap);
     ggml_prec_set_acc(node, GGML_PREC_F32);

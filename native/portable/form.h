@@ -1,5 +1,5 @@
-// The portable form of the op: one token's step as a graph of stock ggml ops, for any back end that has them.
-// docs/gpu.md has the design. This file says what a step reads, and which steps can share a graph.
+// The portable form of the op: a step, or a draft's steps, as a graph of stock ggml ops, for any back end that has
+// them. docs/gpu.md has the design. This file says what a step reads, and which steps can share a graph.
 #pragma once
 
 #include "op/op.h"

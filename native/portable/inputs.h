@@ -18,11 +18,17 @@ class Inputs {
         int64_t ne0, ne1 = 1, ne2 = 1, ne3 = 1;
     };
 
-    explicit Inputs(ggml_context * context) : context_(context) {}
+    // Those that `last` are not written over, so their graph can run again.
+    explicit Inputs(ggml_context * context, bool last = false) : context_(context), last_(last) {}
 
     // T is float, int32_t or ggml_fp16_t. `fill(step, values)` starts from zeros. It is kept for as long as the graph,
     // and must be the same function wherever the name and the extent are the same.
     template <class T, class F> ggml_tensor * get(const char * name, Extent e, F fill) {
+        return get_for_all<T>(name, e, [fill](const Step * steps, T * values) { fill(*steps, values); });
+    }
+
+    // The same, where `fill` takes the steps of all the batch's tokens.
+    template <class T, class F> ggml_tensor * get_for_all(const char * name, Extent e, F fill) {
         Input & input = inputs_[{name, {e.ne0, e.ne1, e.ne2, e.ne3}}];
         if (!input.tensor) {
             const ggml_type type   = std::is_same_v<T, float>     ? GGML_TYPE_F32
@@ -30,19 +36,22 @@ class Inputs {
                                                                   : GGML_TYPE_F16;
             ggml_tensor *   tensor = input.tensor = ggml_new_tensor_4d(context_, type, e.ne0, e.ne1, e.ne2, e.ne3);
             ggml_set_input(ggml_format_name(tensor, "sfi_%s", name));
-            input.set = [tensor, fill](const Step & step) {
+            if (last_) {
+                ggml_set_output(tensor);
+            }
+            input.set = [tensor, fill](const Step * steps) {
                 std::vector<T> values(size_t(ggml_nelements(tensor)));
-                fill(step, values.data());
+                fill(steps, values.data());
                 ggml_backend_tensor_set(tensor, values.data(), 0, ggml_nbytes(tensor));
             };
         }
         return input.tensor;
     }
 
-    void set(const Step & step) const {
+    void set(const Step * steps) const {
         for (const auto & entry : inputs_) {
             if (entry.second.tensor->buffer) {
-                entry.second.set(step);
+                entry.second.set(steps);
             }
         }
     }
@@ -50,10 +59,11 @@ class Inputs {
   private:
     struct Input {
         ggml_tensor *                     tensor = nullptr;
-        std::function<void(const Step &)> set;
+        std::function<void(const Step *)> set;
     };
 
     ggml_context * const                                          context_;
+    const bool                                                    last_;
     std::map<std::pair<std::string, std::vector<int64_t>>, Input> inputs_;
 };
 

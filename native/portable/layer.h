@@ -3,9 +3,11 @@
 //   attend.cpp    the kinds of step, and a fast step's list of rows
 //   selector.cpp  a slow step's selection
 //   scout.cpp     a slow step's codes, and a fast step's spans
+//   peaks.cpp     where a step of any op looked
 #pragma once
 
 #include "inputs.h"
+#include "op/node.h"
 #include "state.h"
 
 namespace sfi::portable {
@@ -20,6 +22,23 @@ inline ggml_tensor * exact_product(ggml_context * context, ggml_tensor * keys, g
     return x;
 }
 
+// Of keys [n_kv][n_head_kv][d_k] and `queries`, in which those of a KV head are together. The result has their order.
+ggml_tensor * score_keys(ggml_context * context, ggml_backend_dev_t device, Inputs & inputs, ggml_tensor * k,
+                         ggml_tensor * queries);
+
+// [n_head][n_tokens]: the row of `watched`, counted from its start, that a query attends to most, and that row's share.
+struct Peaks {
+    ggml_tensor *rows, *shares;
+    int          n_head;
+
+    // Those of one token, once the graph has run. Returns their number; with null `peaks` it only counts.
+    int copy(int token, int first_watched, sfi_peak * peaks) const;
+};
+
+Peaks find_peaks(ggml_context * context, ggml_backend_dev_t device, Inputs & inputs, const Shape & s,
+                 const Sources & from, Range watched);
+
+// Only fast steps with the scout come several at a time. Each KV head and token is then a *slice*, head by head.
 struct Layer {
     ggml_context *     context;
     ggml_cgraph *      graph;
@@ -29,22 +48,38 @@ struct Layer {
     const Shape        s;
     const Form         form;
 
-    ggml_tensor * q;           // [1][n_head][d_k]
+    ggml_tensor * q;           // [n_tokens][n_head][d_k]
     ggml_tensor * k;           // [n_kv][n_head_kv][d_k], contiguous
     ggml_tensor * v;           // [n_kv][n_head_kv][d_v], contiguous
     ggml_tensor * sink_logits; // [n_head] or null
 
-    // Adds the step to the graph, and returns a fast step's output, [n_head * d_v]. The other kinds read every row, so
-    // their output is left to the caller's flash attention, and this is null.
+    // `step` is the last.
+    static Layer over(const Sources & from, ggml_context * context, ggml_cgraph * graph, ggml_backend_dev_t device,
+                      Inputs & inputs, const State & state, const Shape & s, const Step & step) {
+        return {context,
+                graph,
+                device,
+                inputs,
+                state,
+                s,
+                Form(s, step),
+                from[kSrcQ],
+                from[kSrcK],
+                from[kSrcV],
+                from[kSrcSinkLogits]};
+    }
+
+    // Adds the step to the graph, and returns a fast step's output, [n_tokens][n_head * d_v]. The other kinds read
+    // every row, so their output is left to the caller's flash attention, and this is null.
     ggml_tensor * build() const;
 
   private:
     ggml_tensor * store_query() const;
+    ggml_tensor * sliced_queries() const;
     ggml_tensor * shared_rows() const;
     ggml_tensor * list_mask() const;
 
     void          select() const;
-    ggml_tensor * score_keys(ggml_tensor * probes) const;
     ggml_tensor * candidates_mask(Inputs::Extent extent) const;
     ggml_tensor * prior() const;
     ggml_tensor * refined(ggml_tensor * roots) const;
@@ -52,11 +87,7 @@ struct Layer {
     void          hold(ggml_tensor * rows) const;
 
     void          update_codes() const;
-    ggml_tensor * scout() const;
-
-    // The ids of the rows in runs of `length`. `runs` is [n_head_kv][n], and so the result [n_head_kv][length * n],
-    // f32.
-    ggml_tensor * ids_of(ggml_tensor * runs, int length) const;
+    ggml_tensor * scout(ggml_tensor * queries) const;
 
     // Calls f(rows, keys) with [rows][n_head_kv * d_k] in f32: in few parts, but too small to need much memory.
     template <class F> void for_each_part_of_k(Range rows, F f) const {

@@ -16,32 +16,40 @@ void Layer::update_codes() const {
     });
 }
 
-// The ids of each KV head's best spans. A span's grade is its largest share of a query's attention to the candidates.
-ggml_tensor * Layer::scout() const {
-    const int n = s.n_kv / kSpan, group = s.group();
+// The ids of each slice's best spans. A span's grade is its largest share of a query's attention to the candidates.
+ggml_tensor * Layer::scout(ggml_tensor * queries) const {
+    const int n = s.n_kv / kSpan, group = s.group(), n_tokens = s.n_tokens, n_slices = s.n_head_kv * n_tokens;
 
     // No share is over 1, so adding this puts echo's spans first and other rows' last.
-    ggml_tensor * bias = inputs.get<float>("spans", {n}, [n](const Step & step, float * values) {
-        const Range rows = candidates(step, true);
-        std::fill(values, values + rows.begin / kSpan, -INFINITY);
-        std::fill(values + rows.end / kSpan, values + n, -INFINITY);
-        for (int i = 0; i < step.n_echo; ++i) {
-            values[step.echo[i] / kSpan] = rows.has(step.echo[i]) ? 1.0f : -INFINITY;
-        }
-    });
+    ggml_tensor * bias =
+        inputs.get_for_all<float>("spans", {n, 1, 1, n_tokens}, [=](const Step * step, float * values) {
+            for (const Step * end = step + n_tokens; step != end; ++step, values += n) {
+                const Range rows = candidates(*step, true);
+                std::fill(values, values + rows.begin / kSpan, -INFINITY);
+                std::fill(values + rows.end / kSpan, values + n, -INFINITY);
+                for (int i = 0; i < step->n_echo; ++i) {
+                    values[step->echo[i] / kSpan] = rows.has(step->echo[i]) ? 1.0f : -INFINITY;
+                }
+            }
+        });
 
+    // A KV head's codes are read once for all the tokens.
     ggml_tensor * codes =
         ggml_view_3d(context, state.codes, s.d_k, n, s.n_head_kv, state.codes->nb[1], state.codes->nb[2], 0);
     ggml_tensor * x = exact_product(context, codes,
-                                    ggml_view_3d(context, q, s.d_k, group, s.n_head_kv, q->nb[1], group * q->nb[1], 0));
+                                    ggml_view_3d(context, queries, s.d_k, group * n_tokens, s.n_head_kv, queries->nb[2],
+                                                 n_tokens * queries->nb[3], 0));
 
-    x = ggml_soft_max_ext(context, ggml_reshape_3d(context, x, n, 1, s.n_head), bias, s.scale, 0.0f);
-    x = ggml_reshape_2d(context, x, n, s.n_head);
+    x = ggml_soft_max_ext(context, ggml_reshape_4d(context, x, n, 1, group, n_slices), bias, s.scale, 0.0f);
     if (group > 1) {
-        x = ggml_pool_2d(context, x, GGML_OP_POOL_MAX, 1, group, 1, group, 0, 0);
+        x = ggml_pool_2d(context, ggml_reshape_2d(context, x, n, group * n_slices), GGML_OP_POOL_MAX, 1, group, 1,
+                         group, 0, 0);
     }
-    ggml_tensor * best = ggml_top_k(context, ggml_add(context, x, bias), form.n_own / kSpan);
-    return ggml_cast(context, ids_of(best, kSpan), GGML_TYPE_I32);
+    x = ggml_add(context, ggml_reshape_4d(context, x, n, 1, 1, n_slices), bias);
+
+    ggml_tensor * best = ggml_top_k(context, ggml_reshape_2d(context, x, n, n_slices), form.n_own / kSpan);
+    best               = ggml_reshape_2d(context, best, best->ne[0] * n_tokens, s.n_head_kv);
+    return ggml_reshape_2d(context, ggml_get_rows(context, state.span_ids, best), form.n_own, n_slices);
 }
 
 } // namespace sfi::portable

@@ -5,6 +5,7 @@
 
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 
 namespace sfi::portable {
 
@@ -50,7 +51,8 @@ void Layer::select() const {
         }
     });
     ggml_tensor * probes = ggml_get_rows(context, store_query(), slots);
-    ggml_tensor * x      = score_keys(ggml_reshape_3d(context, probes, s.d_k, n_queries, s.n_head_kv));
+    ggml_tensor * x =
+        score_keys(context, device, inputs, k, ggml_reshape_3d(context, probes, s.d_k, n_queries, s.n_head_kv));
 
     // 1.
     float scale = s.scale;
@@ -70,22 +72,23 @@ void Layer::select() const {
     hold(ggml_top_k(context, looking_ahead(z), form.n_own));
 }
 
-// [n_head_kv][n_queries][d_k] -> [n_head_kv][n_queries][n_kv]
-ggml_tensor * Layer::score_keys(ggml_tensor * probes) const {
-    ggml_tensor * x = exact_product(context, ggml_permute(context, k, 0, 2, 1, 3), probes);
+ggml_tensor * score_keys(ggml_context * context, ggml_backend_dev_t device, Inputs & inputs, ggml_tensor * k,
+                         ggml_tensor * queries) {
+    ggml_tensor * x = exact_product(context, ggml_permute(context, k, 0, 2, 1, 3), queries);
     if (ggml_backend_dev_supports_op(device, x)) {
         return x;
     }
     // Vulkan reads quantized rows only whole. So each query gets zeros for the other KV heads.
-    const int     n = s.n_head_kv, n_queries = int(probes->ne[1]);
+    const int64_t d = k->ne[0], n = k->ne[1], n_each = ggml_nrows(queries) / n;
     ggml_tensor * diagonal = inputs.get<float>("diagonal", {1, n, 1, n}, [n](const Step &, float * values) {
         for (int i = 0; i < n; ++i) {
             values[i * n + i] = 1.0f;
         }
     });
-    probes = ggml_repeat_4d(context, ggml_reshape_4d(context, probes, s.d_k, 1, n_queries, n), s.d_k, n, n_queries, n);
-    probes = ggml_reshape_2d(context, ggml_mul(context, probes, diagonal), n * s.d_k, n * n_queries);
-    return exact_product(context, ggml_view_2d(context, k, n * s.d_k, s.n_kv, k->nb[2], 0), probes);
+    queries                = ggml_is_contiguous(queries) ? queries : ggml_cont(context, queries);
+    queries = ggml_repeat_4d(context, ggml_reshape_4d(context, queries, d, 1, n_each, n), d, n, n_each, n);
+    queries = ggml_reshape_2d(context, ggml_mul(context, queries, diagonal), n * d, n * n_each);
+    return exact_product(context, ggml_view_2d(context, k, n * d, k->ne[2], k->nb[2], 0), queries);
 }
 
 ggml_tensor * Layer::candidates_mask(Inputs::Extent extent) const {
@@ -142,7 +145,12 @@ ggml_tensor * Layer::looking_ahead(ggml_tensor * z) const {
 void Layer::hold(ggml_tensor * rows) const {
     const int n_selected = form.n_own * s.n_head_kv, n_ids = s.n_kv * s.n_head_kv;
 
-    ggml_tensor * ids    = ggml_reshape_1d(context, ids_of(rows, 1), n_selected);
+    ggml_tensor * heads = inputs.get<float>("heads", {1, s.n_head_kv}, [n = s.n_head_kv](const Step &, float * values) {
+        std::iota(values, values + n, 0.0f);
+    });
+    ggml_tensor * starts =
+        ggml_scale(context, ggml_cast(context, rows, GGML_TYPE_F32), float(row_id(1, 0, s.n_head_kv)));
+    ggml_tensor * ids    = ggml_reshape_1d(context, ggml_add(context, starts, heads), n_selected);
     ggml_tensor * minus  = ggml_fill(context, ggml_reshape_2d(context, ids, 1, n_selected), -INFINITY);
     ggml_tensor * hidden = ggml_repeat_4d(context, candidates_mask({1, s.n_kv}), s.n_head_kv, s.n_kv, 1, 1);
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from sfi_gguf.chat.document import Document
@@ -13,6 +15,7 @@ from sfi_gguf.files.read import STDIN
 
 _GAP = "\n\n"
 _TAIL = "\n--- End of file ---"
+_REMOVED = "(A file was attached, and has been removed.)"
 
 
 class Placed(NamedTuple):
@@ -21,12 +24,15 @@ class Placed(NamedTuple):
 
 
 def attach(documents: Sequence[Document], words: str) -> str:
-    """A user message: the documents, then `words`, so that another question about them reuses what was read."""
-    blocks = [_alone(documents[0])] if len(documents) == 1 else [_head(d) + d.text + _TAIL for d in documents]
+    """A user message: the documents, then `words`, so that another question about them reuses what was read.
+
+    So does one about more documents, since the first has the same form whether or not others follow.
+    """
+    blocks = [*map(_first, documents[:1]), *(_head(each) + each.text + _TAIL for each in documents[1:])]
     return _GAP.join(filter(None, [*blocks, words]))
 
 
-def _alone(document: Document) -> str:
+def _first(document: Document) -> str:
     """Its name follows it, so the prompt cache also knows a copy of it, or the same text from a pipe."""
     return document.text + ("" if document.name in ("", STDIN) else f"{_GAP}--- End of {document.name} ---")
 
@@ -39,40 +45,83 @@ class Attachments:
     """The documents that a conversation has seen. They are found by their text, since its messages may be edited."""
 
     def __init__(self, documents: Iterable[Document] = ()) -> None:
-        self._by_head: dict[str, dict[Document, None]] = defaultdict(dict)  # by the first line of that
+        self._by_head: dict[str, dict[Document, Document]] = defaultdict(dict)  # by the first line of that
         self.add(documents)
 
     def add(self, documents: Iterable[Document]) -> None:
         for document in documents:
-            self._by_head[_head(document).partition("\n")[0]][document] = None
+            named = self._by_head[_head(document).partition("\n")[0]]
+            named[document] = document if document.origin else named.get(document, document)
 
     def split(self, message: Message) -> tuple[list[Placed], str]:
         """What `attach` was given."""
         content = message.get("content")
         if message.get("role") != "user" or not isinstance(content, str):
             return [], plain(message)["content"]
-        placed, at = [], 0
+        placed, at = self._from(content, 0)  # in a chat that 0.1.0 saved, the first of several has a head too
+        if len(placed) < 2 and (first := self._starting(content)):
+            others, at = self._from(content, len(_first(first)) + len(_GAP))
+            placed = [Placed(first, 0), *others]
+        return placed, content[at:]
+
+    def replaced(self, messages: Sequence[Message], changes: Mapping[Document, Document | None]) -> list[Message]:
+        """With other texts for some documents, or without them. Messages that have none of these stay as they are."""
+        self.add(filter(None, changes.values()))
+
+        def rewritten(message: Message) -> Message:
+            placed, words = self.split(message)
+            if not any(each.document in changes for each in placed):
+                return message
+            kept = filter(None, (changes.get(each.document, each.document) for each in placed))
+            return message | {"content": attach(list(dict.fromkeys(kept)), words) or _REMOVED}
+
+        return list(map(rewritten, messages)) if changes else list(messages)
+
+    def sent(
+        self, messages: Sequence[Message], documents: Sequence[Document], words: str, unseen: Collection[Document] = ()
+    ) -> list[Message]:
+        """`messages`, and one more. A file that they have already stays in its place, with its new text.
+
+        One that the model no longer sees moves to the new message.
+        """
+        held, changes, new = self.within(messages) if documents else [], dict[Document, Document | None](), []
+        by_file = {key: each for each in held for key in (each, _file_of(each))}
+        for document in dict.fromkeys(documents):
+            old = by_file.get(_file_of(document)) or by_file.get(document)
+            if old is None or old in unseen:
+                new.append(document)
+            if old is not None and (old in unseen or old.text != document.text):
+                changes[old] = None if old in unseen else replace(document, name=old.name)
+        content = attach(new, words) or ", ".join(each.name for each in documents)
+        return [*self.replaced(messages, changes), {"role": "user", "content": content}]
+
+    def _from(self, content: str, at: int) -> tuple[list[Placed], int]:
+        """The documents with a head that follow each other there, and where they end."""
+        placed = []
         while document := self._at(content, at):
             placed.append(Placed(document, at + len(_head(document))))
             at = placed[-1].start + len(document.text) + len(_TAIL) + len(_GAP)
-        if len(placed) < 2 and (document := self._starting(content)):
-            placed, at = [Placed(document, 0)], len(_alone(document)) + len(_GAP)
-        return placed, content[at:]
+        return placed, at
 
     def within(self, messages: Iterable[Message]) -> list[Document]:
         return [placed.document for message in messages for placed in self.split(message)[0]]
 
     def _at(self, content: str, at: int) -> Document | None:
-        named = self._by_head.get(content[at : content.find("\n", at)], ())
+        named = self._by_head.get(content[at : content.find("\n", at)], {}).values()
         return next((each for each in named if _is_at(_head(each) + each.text + _TAIL, content, at)), None)
 
     def _starting(self, content: str) -> Document | None:
-        found = [each for each in self._all() if content.startswith(each.text) and _is_at(_alone(each), content, 0)]
-        return max(found, key=lambda each: len(_alone(each)), default=None)
+        found = [each for each in self._all() if content.startswith(each.text) and _is_at(_first(each), content, 0)]
+        return max(found, key=lambda each: len(_first(each)), default=None)
 
     def _all(self) -> Iterator[Document]:
         for named in list(self._by_head.values()):
-            yield from list(named)
+            yield from list(named.values())
+
+
+def _file_of(document: Document) -> object:
+    """The same for two texts of one file."""
+    return os.path.normcase(os.path.realpath(document.origin.path)) if document.origin else document
 
 
 def _is_at(block: str, content: str, at: int) -> bool:

@@ -7,18 +7,18 @@ import copy
 import logging
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from typing_extensions import Self, Unpack
 
 from sfi_gguf.atomic import remove_abandoned
 from sfi_gguf.chat import storage
-from sfi_gguf.chat.attachments import Attachments, attach
+from sfi_gguf.chat.attachments import Attachments
 from sfi_gguf.chat.document import Document, File, checked_documents, read_files
 from sfi_gguf.chat.events import Coverage, Message, Result
 from sfi_gguf.chat.long.aside import Aside
@@ -28,17 +28,23 @@ from sfi_gguf.chat.marks import marks_of, texts_of
 from sfi_gguf.chat.messages import checked_messages, joined
 from sfi_gguf.chat.model import Model, reader_of, responder_of
 from sfi_gguf.chat.options import Options, checked
+from sfi_gguf.chat.pace import Backlog
 from sfi_gguf.chat.relay import Relay
 from sfi_gguf.chat.reply import UNSTARTED, Channel, OnProgress, Reply
 from sfi_gguf.chat.task import ConversationState, Task, View
 from sfi_gguf.chat.tool_loop import tool_loop
 from sfi_gguf.chat.typed import functions_of
 from sfi_gguf.engine import kv_file
-from sfi_gguf.errors import InputError, ModelError, SfiError
+from sfi_gguf.errors import ContextError, InputError, ModelError, SfiError
 from sfi_gguf.threads import to_thread
 
 _log = logging.getLogger("sfi_gguf")
 _SETTLE = 5.0  # seconds to wait for a cancelled reply to end
+
+
+class _Sent(NamedTuple):
+    documents: list[Document]
+    words: str
 
 
 class Conversation:
@@ -108,6 +114,7 @@ class Conversation:
     ) -> Reply:
         """Sends a message, with the text of `files` before it. With neither, replies to `messages` as they stand.
 
+        A file that an earlier message has stays there, with its new text, and only what follows a change is read.
         `on_progress(done, total)` counts the prompt's tokens as they are read, on the thread that reads the reply.
         A turn that fails, or is cancelled before its first word, leaves `messages` as they were.
         """
@@ -126,11 +133,11 @@ class Conversation:
 
     def regenerate(self, *, on_progress: OnProgress | None = None, **options: Unpack[Options]) -> Reply:
         """Writes the last reply again. The old one stays if that fails."""
-        return self._turn([], options, on_progress, again=True)
+        return self._turn(None, options, on_progress, again=True)
 
     def resume(self, *, on_progress: OnProgress | None = None, **options: Unpack[Options]) -> Reply:
         """Goes on with a reply that was stopped or cut short. Its message grows, and the `Result` has what is new."""
-        return self._turn([], {**options, "continue_final_message": True}, on_progress, again=False)
+        return self._turn(None, {**options, "continue_final_message": True}, on_progress, again=False)
 
     def read_ahead(
         self, files: Iterable[File], *, on_progress: OnProgress | None = None, **options: Unpack[Options]
@@ -144,7 +151,7 @@ class Conversation:
 
     def count_tokens(self, text: str | None = None, *, files: Iterable[File] = (), **options: Unpack[Options]) -> int:
         """Of the whole prompt that `stream` would make."""
-        return self.model.count_tokens([*self.messages, *self._message(text, files)], **self._chosen(options))
+        return self.model.count_tokens(self._with(self.messages, self._message(text, files)), **self._chosen(options))
 
     def save(self, path: str | os.PathLike[str], *, kv: bool = True) -> None:
         """Writes the messages and the tools to `path`, and unless `kv` is False, the KV cache to `path` + ".kv".
@@ -224,48 +231,56 @@ class Conversation:
             if channel.cancelled.value:
                 channel.ended.wait(_SETTLE)
 
-    def _message(self, text: str | None, files: Iterable[File]) -> list[Message]:
+    def _message(self, text: str | None, files: Iterable[File]) -> _Sent | None:
         if not isinstance(text, str | None):
             raise InputError(f"the message must be a string, not a {type(text).__name__}; give a list as `messages`")
         self._attachments.add(documents := read_files(files))
-        return [{"role": "user", "content": attach(documents, text or "")}] if documents or text is not None else []
+        return _Sent(documents, text or "") if documents or text is not None else None
+
+    def _with(self, history: list[Message], sent: _Sent | None) -> list[Message]:
+        if sent and sent.documents:
+            checked_messages(history)  # it is about to be looked through
+        return self._attachments.sent(history, *sent, self._state.unseen) if sent else history
 
     def _chosen(self, options: Options) -> Options:
         return checked({**self.options, **checked(options)})
 
-    def _turn(self, sent: list[Message], options: Options, on_progress: OnProgress | None, *, again: bool) -> Reply:
+    def _turn(self, sent: _Sent | None, options: Options, on_progress: OnProgress | None, *, again: bool) -> Reply:
         chosen = self._chosen(options)
         channel = self._start(sent, chosen, again=again)
         if functions_of(chosen):
             channel = tool_loop(
-                channel, chosen, partial(self._start, []), lambda message: self._messages.append(message)
+                channel, chosen, partial(self._start, None), lambda message: self._messages.append(message)
             )
             self._channels.add(channel)
         return Reply(channel, on_progress, self.model)
 
-    def _start(
-        self, sent: list[Message], options: Options, *, again: bool = False, only_reads: bool = False
-    ) -> Channel:
+    def _start(self, sent: _Sent | None, options: Options, *, again: bool = False, only_reads: bool = False) -> Channel:
         """Each of two turns that are sent at once sees the other whole: its history is taken once that has ended."""
         if not self._release.alive:
             raise ModelError("the conversation is closed; make a new one from its `messages`")
         replaced: Message | None = None  # by the reply
+        history: list[Message] = []
+        asked: list[Message] = []  # that, with what is sent
 
         def current() -> list[Message]:
-            nonlocal replaced
+            nonlocal replaced, history, asked
             history = list(self._messages)
             if again and history and history[-1].get("role") == "assistant":
                 replaced = history.pop()
             elif options.get("continue_final_message") and history:
                 replaced = history[-1]
-            return checked_messages(history + sent)
+            return checked_messages(asked := self._with(history, sent))
 
         def submit(shown: Callable[[], list[Message]], view: View | None = None) -> Channel:
             def make_task() -> Task:
                 task = self._task(shown(), options, view, has_replied=again and replaced is not None)
                 return replace(task, only_reads=only_reads)
 
-            return self._responder.submit(make_task, self._state, lambda *ended: self._keep(sent, replaced, *ended))
+            def keep(task: Task, result: Result) -> None:
+                self._keep(history, asked, replaced, task, result)
+
+            return self._responder.submit(make_task, self._state, keep)
 
         def run(relay: Relay) -> Result:
             relay.come_after(earlier)
@@ -290,10 +305,14 @@ class Conversation:
         if not (self._state.today and (has_replied or any(message["role"] == "assistant" for message in shown))):
             self._state.today = date.today()
         task = self._responder.chat_task(shown, options, self._state, self._attachments.within(shown), view)
+        may_be_unseen = task.documents if task.n_dropped and not view else ()
+        self._state.unseen = [each for each in may_be_unseen if each.text.strip()[:200] not in task.prompt.text]
         self._in_context, self._last_tools = None, options.get("tools") or ()
         return task
 
-    def _keep(self, sent: list[Message], replaced: Message | None, task: Task, result: Result) -> None:
+    def _keep(
+        self, history: list[Message], asked: list[Message], replaced: Message | None, task: Task, result: Result
+    ) -> None:
         shown = self._in_context = list(task.messages)
         is_empty = result.finish_reason == "cancelled" and not (result.text or result.reasoning or result.tool_calls)
         if task.only_reads or is_empty:
@@ -308,7 +327,10 @@ class Conversation:
         if task.options.get("continue_final_message"):
             message, shown = joined(shown[-1], message), shown[:-1]
         n_replaced = bool(self._messages) and self._messages[-1] is replaced
-        self._messages[len(self._messages) - n_replaced :] = [*sent, message]
+        self._messages[len(self._messages) - n_replaced :] = [*asked[len(history) :], message]
+        for index, (old, new) in enumerate(zip(history, asked, strict=False)):  # with a file's new text
+            if new is not old and self._messages[index : index + 1] == [old]:
+                self._messages[index] = new
         self._in_context = [*shown, *checked_messages([message])]
 
     def _save_kv(self, path: Path, messages: list[Message]) -> bool:
@@ -348,6 +370,20 @@ def take_over(heir: Conversation, earlier: Conversation) -> None:
     """For another model: how the earlier replies saw their files."""
     ours, theirs = heir._state, earlier._state  # noqa: SLF001
     ours.way, ours.picked, ours.coverage = theirs.way, theirs.picked, theirs.coverage
+
+
+def replace_documents(conversation: Conversation, changes: Mapping[Document, Document | None]) -> None:
+    conversation.messages[:] = conversation._attachments.replaced(conversation.messages, changes)  # noqa: SLF001
+
+
+def backlog(conversation: Conversation, messages: list[Message], options: Options) -> Backlog | None:
+    """What its next reply would read, if it had these messages and options. None where files are skimmed."""
+    responder, state = responder_of(conversation.model), conversation._state  # noqa: SLF001
+    asked = checked_messages([*messages, {"role": "user", "content": "?"}])
+    with contextlib.suppress(ContextError):
+        if not state.way:
+            return responder.scheduler.call(partial(responder.backlog, asked, checked(options), state))
+    return None
 
 
 def coverages(conversation: Conversation) -> dict[int, Coverage]:

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import stat
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from sfi_gguf.errors import InputError
 from sfi_gguf.files import credentials, folders, plain, read
@@ -18,13 +20,38 @@ _log = logging.getLogger("sfi_gguf")
 _SECRET = "a key or credentials, read only if you name it alone"
 
 
+class Origin(NamedTuple):
+    """A file on disk, as it was when it was read."""
+
+    path: str  # absolute
+    n_bytes: int
+    modified: int  # in nanoseconds
+
+    @classmethod
+    def of(cls, name: str) -> "Origin | None":
+        """None for what cannot be read twice, such as a pipe."""
+        with suppress(OSError, ValueError):
+            found, path = os.stat(name), os.path.abspath(name)  # noqa: PTH100, PTH116
+            if (
+                name != "-"
+                and stat.S_ISREG(found.st_mode)
+                and not path.startswith(("/dev/fd/", "/dev/stdin", "/proc/"))
+            ):
+                return cls(path, found.st_size, found.st_mtime_ns)
+        return None
+
+
 @dataclass(frozen=True)
 class Document:
-    """Text to attach to a message, and what to call it. `first_line` is where the text starts in its file."""
+    """Text to attach to a message, and what to call it. `first_line` is where the text starts in its file.
+
+    One that was read from a file has its `origin`. Attached again, it takes the place of that file's earlier text.
+    """
 
     name: str
     text: str
     first_line: int = field(default=1, kw_only=True, compare=False, repr=False)
+    origin: Origin | None = field(default=None, kw_only=True, compare=False, repr=False)
 
 
 File: TypeAlias = str | os.PathLike[str] | Document
@@ -74,6 +101,8 @@ def checked_documents(documents: Iterable[Document]) -> list[Document]:
             raise InputError(f"{each!r:.60} is not a Document of two strings; `read_files` makes one from a path")
         if not isinstance(each.first_line, int):
             raise InputError(f"first_line must be an integer, not {each.first_line!r:.60}")
+        if not isinstance(each.origin, Origin | None):
+            raise InputError(f"origin is for `read_files` to give, not {each.origin!r:.60}")
     return listed
 
 
@@ -154,11 +183,12 @@ class _Reader:
         label = read.label(name)
         if not is_named and credentials.is_named_so(name):
             raise NoText(f"{label} is {_SECRET}", _SECRET)
+        origin = Origin.of(name)  # first, so that a change meanwhile shows
         found = read.extract(read.read_bytes(name), label, self._encoding, may_be_binary=may_be_binary)
         if not is_named and credentials.are_in(found.text):
             raise NoText(f"{label} holds {_SECRET}", _SECRET)
         self._seen.add(real)
-        self.documents.append(Document(label, found.text, first_line=found.first_line))
+        self.documents.append(Document(label, found.text, first_line=found.first_line, origin=origin))
         self.found[label] = found
         self._n_characters += len(found.text)
 

@@ -116,7 +116,7 @@ class Result:
         stop: The stop string that ended it.
         logprobs: One for each token, if they were asked for.
         divergence: Why less was cached than might have been. None if the prompt only adds to a cached text.
-        sources: Up to three passages where the model looked, the best first. There are none on a GPU.
+        sources: Up to three passages where the model looked, the best first.
         parsed: The text as an instance of `json_schema`, if that is a class which the text fits.
         reasoning_tokens: Those of `reply_tokens` up to the last piece of reasoning.
         coverage: None if the files were read whole.

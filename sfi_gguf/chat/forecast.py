@@ -9,13 +9,22 @@ _BREAK_EVENS, _USUAL = np.geomspace(500, 500_000, 61)[:, None], 8000
 _NOISE = 0.05  # of a batch's time
 
 
+def as_first_tokens(start: int, end: int, sparse: range) -> float:
+    """How many of a prompt's first tokens usually take as long as these."""
+    return end - start + float(_rows_read(end, sparse)[start:].sum()) / _USUAL
+
+
+def _rows_read(end: int, sparse: range) -> np.ndarray:
+    rows = np.arange(end, dtype=float)
+    rows[sparse.start : sparse.stop] = _SPARSE_ROWS + _SPARSE_SHARE * rows[sparse.start : sparse.stop]
+    return rows
+
+
 class Forecast:
     """A token's time is in proportion to a model's break-even plus the rows that it reads. Both factors are fitted."""
 
     def __init__(self, start: int, end: int, sparse: range) -> None:
-        rows = np.arange(end, dtype=float)
-        rows[sparse.start : sparse.stop] = _SPARSE_ROWS + _SPARSE_SHARE * rows[sparse.start : sparse.stop]
-        self._rows_before = np.concatenate([[0], rows.cumsum()])
+        self._rows_before = np.concatenate([[0], _rows_read(end, sparse).cumsum()])
         self._ends = [start]
         self._seconds: list[float] = []
 

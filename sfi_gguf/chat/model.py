@@ -11,6 +11,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import numpy.typing as npt
 from typing_extensions import Self, Unpack
 
 from sfi_gguf.chat.document import Document, checked_documents
@@ -19,12 +21,14 @@ from sfi_gguf.chat.long.aside import Aside
 from sfi_gguf.chat.long.reader import Reader, may_cut
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.chat.options import Options, check_choice, check_number, checked
+from sfi_gguf.chat.prompt import fallbacks
 from sfi_gguf.chat.prompt.template import Template
 from sfi_gguf.chat.relay import Relay
 from sfi_gguf.chat.reply import OnProgress, Reply
 from sfi_gguf.chat.responder import Responder
 from sfi_gguf.engine.config import KV_TYPES, ContextConfig, Rope
 from sfi_gguf.engine.draft_model import DraftFile, DraftModel
+from sfi_gguf.engine.embedding import Embedder
 from sfi_gguf.engine.kv_file import fingerprint
 from sfi_gguf.engine.kv_store import KvStore
 from sfi_gguf.engine.memory import Requested, capacity_for
@@ -35,6 +39,7 @@ from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.errors import InputError
 from sfi_gguf.models import check_model, resolve
 from sfi_gguf.models.advice import advice_for
+from sfi_gguf.models.check import check_adapter
 from sfi_gguf.models.locate import fetch, presets_of
 from sfi_gguf.models.presets import Presets
 from sfi_gguf.policy import SfiConfig
@@ -58,11 +63,13 @@ class Model:
         n_ctx: The most tokens in a context. By default, the trained length or what fits in memory.
         n_threads: By default, the performance cores.
         parallel: The most requests that run at once. Others wait, in order. It costs nothing while it is unused.
-        n_gpu_layers: By default, as many as fit. A negative number is all.
+        n_gpu_layers: By default as many as fit, unless an integrated GPU is slower than the CPU. Negative is all.
+        offload_kqv: False keeps the KV cache in RAM. By default, only what the GPU has no room for is there.
         type_k, type_v: "f16", "q8_0" or "q4_0". By default f16, or q8_0 where only that fits.
         sfi: The settings, or None for upstream's attention.
         draft_model: A smaller model with the same vocabulary, or an EAGLE-3 head, that guesses the next tokens. It is
             named as `name` is. By default the model's own head guesses, if its file has one. Replies stay the same.
+        lora, lora_scale: A LoRA adapter in GGUF, named as `name` is, and how strongly it applies.
         rope_scaling, rope_scale, yarn_orig_ctx: As llama.cpp's flags of these names.
         chat_template: Jinja source to use in place of the model's own.
         cache_dir: A folder in which to keep the KV of long prompts, up to `cache_bytes`. With 0 it is only read.
@@ -82,10 +89,13 @@ class Model:
         n_threads: int | None = None,
         parallel: int = 4,
         n_gpu_layers: int | None = None,
+        offload_kqv: bool = True,
         type_k: str | None = None,
         type_v: str | None = None,
         sfi: SfiConfig | None = _DEFAULT,
         draft_model: str | os.PathLike[str] | None = None,
+        lora: str | os.PathLike[str] | None = None,
+        lora_scale: float = 1.0,
         rope_scaling: str | None = None,
         rope_scale: float | None = None,
         yarn_orig_ctx: int | None = None,
@@ -95,11 +105,14 @@ class Model:
         on_download: OnProgress | None = None,
     ) -> None:
         rope = Rope(rope_scaling, rope_scale, yarn_orig_ctx)
-        requested = Requested(n_ctx=n_ctx, n_gpu_layers=n_gpu_layers, type_k=type_k, type_v=type_v, rope=rope)
+        requested = Requested(
+            n_ctx=n_ctx, n_gpu_layers=n_gpu_layers, type_k=type_k, type_v=type_v, offload_kqv=offload_kqv, rope=rope
+        )
         n_threads = host.default_threads() if n_threads is None else n_threads
         _check(requested, sfi)
         check_number("n_threads", n_threads, int, 1, 512)
         check_number("parallel", parallel, int, 1, MAX_PARALLEL)
+        check_number("lora_scale", lora_scale, float, -100, 100)
         check_number("cache_bytes", cache_bytes, int, 0)
 
         self.path: Path = resolve(name, on_download).absolute()
@@ -109,10 +122,13 @@ class Model:
         given = None if draft_model is None else fetch(draft_model, on_download).absolute()
         drafts = DraftFile.of(self.path, header, given)
         drafts = drafts if sfi and sfi.draft else None
-        capacity = capacity_for(self.path, header, requested, config, drafts.count_bytes(parallel) if drafts else 0)
+        adapter = None if lora is None else fetch(lora, on_download).absolute()
+        taken = check_adapter(adapter, self.path, header).n_bytes if adapter else 0
+        taken += drafts.count_bytes(parallel) if drafts else 0
+        capacity = capacity_for(self.path, header, requested, config, taken)
         drafts = None if capacity.n_gpu_layers else drafts
         if given and not drafts:
-            _log.warning("the draft model is not used: drafts need our attention, on the CPU, and a draft above 0")
+            _log.warning("the draft model is not used: it needs our attention, no GPU layers, and a draft above 0")
         self.parallel = parallel
         self.n_ctx: int = capacity.n_ctx
         self.n_gpu_layers: int = capacity.n_gpu_layers
@@ -122,6 +138,7 @@ class Model:
             _log.warning("%s", notice)
 
         weights_hash = fingerprint(self.path)  # now, since the file may be replaced while the model is open
+        weights_hash += f" lora={fingerprint(adapter)}*{float(lora_scale)!r}" if adapter else ""
         cache = None if cache_dir is None else PromptCache(cache_dir, cache_bytes)
         if cache:
             cache.tidy()
@@ -130,13 +147,17 @@ class Model:
             own_head = drafts is not None and given is None
             weights = Weights(self.path, n_gpu_layers=self.n_gpu_layers, paged=capacity.paged, draft_head=own_head)
             undo.callback(weights.close)
+            if adapter:
+                weights.adapt(adapter, lora_scale)
             guesses = DraftModel(drafts, weights, config, self.path.name) if drafts else None
             if guesses:
                 undo.callback(guesses.close)
-            template = Template(weights, chat_template)
+            has_no_chat = header.embeds and chat_template is None and "tokenizer.chat_template" not in header.metadata
+            template = Template(weights, fallbacks.TRANSCRIPT if has_no_chat else chat_template)
             undo.callback(template.close)
             slots = Slots(weights, replace(config, on_gpu=self.n_gpu_layers > 0), capacity)
-            self._responder = Responder(weights, template, Pool(slots, store, capacity), presets, parallel, guesses)
+            pool, embedder = Pool(slots, store, capacity), Embedder(weights, self.path.name, n_threads)
+            self._responder = Responder(weights, template, pool, presets, parallel, guesses, embedder)
             undo.pop_all()
         self._scheduler, self._reader = self._responder.scheduler, Reader()
         weakref.finalize(self, self._scheduler.close)  # also at exit, while its thread can still run
@@ -171,6 +192,19 @@ class Model:
             raise InputError(f"the prompt must be a string or a list of tokens, not {prompt!r:.60}")
         task = partial(self._responder.text_task, prompt if isinstance(prompt, str) else list(prompt), checked(options))
         return Reply(self._responder.submit(task), on_progress, self)
+
+    def embed(self, texts: str | Iterable[str], *, truncate: bool = False) -> npt.NDArray[np.float32]:
+        """With an embedding model: a row of length 1 for each text, or one vector for one string.
+
+        Raises:
+            ContextError: A text is longer than the model embeds, and `truncate` is False.
+        """
+        listed = [texts] if isinstance(texts, str | bytes) or not isinstance(texts, Iterable) else list(texts)
+        for wrong in (each for each in listed if not isinstance(each, str)):
+            raise InputError(f"a text to embed must be a string, not {wrong!r:.60}")
+        embedder = self._responder.embedder
+        rows = [self._scheduler.call(partial(embedder.embed, text, truncate=truncate)).vector for text in listed]
+        return rows[0] if isinstance(texts, str) else np.array(rows, np.float32).reshape(len(rows), embedder.width)
 
     def count_tokens(self, prompt: str | Sequence[Message], **options: Unpack[Options]) -> int:
         """Of a text alone, or of the whole prompt that `respond` would make. It does not wait for replies to end."""

@@ -1,21 +1,30 @@
-"""How long the ways round a full context would take on this machine."""
+"""How long a reading, or a way round a full context, would take on this machine."""
 
 from __future__ import annotations
 
 import time
-from contextlib import closing
 from typing import NamedTuple
 
-from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.pool import Pool
 from sfi_gguf.runtime.weights import Weights
 
 SKIM_TOKENS = 2000  # of passages for a question: under a minute for a 3B model on two cores
 PART_TOKENS = 4096
+WORTH_TIMING = 512  # tokens to read
 
 _QUERY, _QUERY_STEPS, _NOTE_STEPS = 300, 25, 80  # tokens that are usually read for a query, and written
 _DEEPER = 1.15  # a token's cost within a few thousand of them, against the first ones'
 _ENOUGH = 0.3  # seconds in a batch
+
+
+class Backlog(NamedTuple):
+    """What has to be read before a reply. `seconds` is 0 where that is little."""
+
+    n_tokens: int
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.n_tokens:,} tokens" + (f", about {spoken(self.seconds)}" if self.seconds else "")
 
 
 class Pace(NamedTuple):
@@ -34,7 +43,7 @@ class Pace(NamedTuple):
 
 def measure(weights: Weights, pool: Pool) -> Pace:
     """Takes a second or two of the scheduler's thread."""
-    with closing(Context.open(weights, pool.slots.config, 256, pool.capacity.types_for(0))) as context:
+    with pool.slots.blank() as context:
 
         def seconds(n_tokens: int) -> float:
             began = time.perf_counter()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import cast
@@ -12,6 +13,7 @@ from typing import cast
 from sfi_gguf.chat import pace
 from sfi_gguf.chat.document import N_LARGEST, Document
 from sfi_gguf.chat.events import Message, Result
+from sfi_gguf.chat.forecast import as_first_tokens
 from sfi_gguf.chat.options import Options, may_reason
 from sfi_gguf.chat.prompt import overflow
 from sfi_gguf.chat.prompt.template import Prompt, Template
@@ -19,12 +21,15 @@ from sfi_gguf.chat.reply import Channel
 from sfi_gguf.chat.task import ConversationState, Task, View
 from sfi_gguf.chat.turn import Turn
 from sfi_gguf.engine.draft_model import DraftModel
+from sfi_gguf.engine.embedding import Embedder
 from sfi_gguf.engine.notes import Notes
 from sfi_gguf.engine.pool import Pool
 from sfi_gguf.engine.prefix import match
+from sfi_gguf.engine.request import Job
 from sfi_gguf.engine.scheduler import Scheduler
 from sfi_gguf.errors import ContextError, FilesTooLong, InputError, ModelError
 from sfi_gguf.models.presets import Presets
+from sfi_gguf.policy.reading import sparse_positions
 from sfi_gguf.runtime.weights import Weights
 
 _log = logging.getLogger("sfi_gguf")
@@ -42,7 +47,9 @@ class Responder:
         presets: Presets,
         parallel: int,
         draft_model: DraftModel | None,
+        embedder: Embedder,
     ) -> None:
+        self.embedder = embedder
         self.pool = pool
         self.presets = presets
         self.weights = weights
@@ -105,6 +112,16 @@ class Responder:
         self.refuse_huge("".join(str(message.get("content") or "") for message in messages))
         return self.template.render(self.presets.with_system(messages), options, today)
 
+    def backlog(self, messages: list[Message], options: Options, state: ConversationState) -> pace.Backlog:
+        """What a reply to `messages` would first have to read."""
+        prompt, config = self.render(messages, self._with_presets(options), state.today).tokens, self.pool.slots.config
+        sfi = replace(config.sfi, sparse=False) if config.sfi and options.get("dense") else config.sfi
+        n_held = self.pool.count_held(Job(prompt=prompt, sfi=sfi, pieces=self.weights, saved_kv=state.saved_kv))
+        if len(prompt) - n_held < pace.WORTH_TIMING or not (speed := self._measured_pace()):
+            return pace.Backlog(len(prompt) - n_held, 0)
+        sparse = sparse_positions(sfi, n_held, len(prompt)) if sfi and not config.on_gpu else range(0)
+        return pace.Backlog(len(prompt) - n_held, speed.reading * as_first_tokens(n_held, len(prompt), sparse))
+
     def save(self, state: ConversationState, path: Path, edited: list[Message] | None, options: Options) -> bool:
         """Writes a conversation's KV, without what is no longer in the `edited` messages. False if there is none."""
         slot = self.pool.slots.of(state)
@@ -120,6 +137,7 @@ class Responder:
     def _close(self) -> None:
         if self.draft_model:
             self.draft_model.close()
+        self.embedder.close()
         self.template.close()
         self.weights.close()
 
@@ -131,15 +149,19 @@ class Responder:
         n_in_files = self._about("".join(each.text for each in documents))
         if not offers or error.n_tokens - n_in_files > max(self.longest_prompt // 2, error.n_tokens // 4):
             return ContextError(message, error.n_tokens, error.limit)
-        with suppress(ModelError):  # no memory for the trial
-            self._pace = self._pace or pace.measure(self.weights, self.pool)
-        seconds = {"skim": self._pace.skim(), "parts": self._pace.parts(n_in_files)} if self._pace else {}
+        speed = self._measured_pace()
+        seconds = {"skim": speed.skim(), "parts": speed.parts(n_in_files)} if speed else {}
         skim, parts = (f" in about {pace.spoken(seconds[way])}" if seconds else "" for way in ("skim", "parts"))
         message += (
             f'. --skim (overflow="skim") answers from the passages that a search finds{skim}, '
             f'and --whole (overflow="parts") from notes on all of it{parts}'
         )
         return FilesTooLong(message, error.n_tokens, error.limit, seconds)
+
+    def _measured_pace(self) -> pace.Pace | None:
+        with suppress(ModelError):  # no memory for the trial
+            self._pace = self._pace or pace.measure(self.weights, self.pool)
+        return self._pace
 
     def _about(self, text: str) -> int:
         """Its tokens, by a sample."""
@@ -156,5 +178,7 @@ class Responder:
         return cast(Options, {**self.presets.defaults(reasons=may_reason(options)), **options})
 
     def _checked(self, prompt: Prompt) -> Prompt:
+        if not self.weights.can_write:
+            raise InputError("this is an embedding model, which writes no text; use a chat model")
         overflow.check_fits(len(prompt.tokens), self.pool.capacity)
         return prompt

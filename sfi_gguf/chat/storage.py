@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from sfi_gguf.atomic import write_atomic
 from sfi_gguf.chat.attachments import Attachments
-from sfi_gguf.chat.document import Document
+from sfi_gguf.chat.document import Document, Origin
 from sfi_gguf.chat.events import Coverage, Message
 from sfi_gguf.chat.messages import checked_messages
 from sfi_gguf.chat.task import Picked
@@ -112,6 +112,7 @@ def _places(saved: Saved) -> list[dict[str, Any]]:
     known = Attachments(saved.documents)
     return [
         {"name": each.name, "message": index, "start": start, "length": len(each.text), "first_line": each.first_line}
+        | ({"origin": each.origin._asdict()} if each.origin else {})
         for index, message in enumerate(saved.messages)
         for each, start in known.split(message)[0]
     ]
@@ -123,7 +124,16 @@ def _documents(places: object, messages: list[Message]) -> Iterator[Document]:
         with suppress(LookupError, TypeError):
             text = messages[place["message"]]["content"][place["start"] : place["start"] + place["length"]]
             if isinstance(text, str) and isinstance(place["name"], str) and isinstance(place["first_line"], int):
-                yield Document(place["name"], text, first_line=place["first_line"])
+                yield Document(place["name"], text, first_line=place["first_line"], origin=_origin(place))
+
+
+def _origin(place: dict[str, Any]) -> Origin | None:
+    """Only of a file with the name that is shown, so that a chat from someone else cannot have another one read."""
+    with suppress(LookupError, TypeError, ValueError):
+        origin = Origin(**place["origin"])
+        if Path(origin.path).is_absolute() and Path(origin.path).name == Path(place["name"]).name:
+            return origin
+    return None
 
 
 def _picked(content: dict[str, Any]) -> dict[str, Picked]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import os
 import re
@@ -11,12 +12,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sfi_gguf.cli import options, stdin
-from sfi_gguf.cli.model_options import add_model_options, add_reply_options, model_name, reply_options
+from sfi_gguf.cli.model_options import add_model_options, add_reply_options, model_name, reply_options, system_message
 from sfi_gguf.cli.terminal import encodable, note
 from sfi_gguf.errors import InputError, ModelError
+
+if TYPE_CHECKING:
+    from sfi_gguf.chat.events import Result
 
 
 def add_parser(subparsers: options.Subparsers) -> None:
@@ -54,6 +58,7 @@ def add_parser(subparsers: options.Subparsers) -> None:
     earlier("--load", type=text, metavar="FILE", help="reopen a saved chat")
     add("--no-history", action="store_true", help="write nothing of this chat to disk")
     add("--plain", action="store_true", help="show Markdown as it is written")
+    add("--json", action="store_true", help="print one answer as JSON, with its reasoning, sources and counts")
     implied = ("-cnv", "--conversation", "-st", "--single-turn", "--verbose")
     add(*implied, action="store_true", help=argparse.SUPPRESS)
     add_reply_options(parser)
@@ -66,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     from sfi_gguf.cli.repl import recent
     from sfi_gguf.cli.repl.keeper import Keeper
     from sfi_gguf.cli.repl.models import Models, in_full
-    from sfi_gguf.files.read import STDIN, read_document
+    from sfi_gguf.files.read import STDIN
 
     # Everything that a typo can spoil comes before a download, and before the model is loaded.
     question, schema = _question(args), args.schema and _schema(args.schema)
@@ -76,19 +81,24 @@ def run(args: argparse.Namespace) -> int:
     if args.once and not (question or documents):
         raise InputError("--once has nothing to answer; pipe a text in, or give -f or a QUESTION")
     once = (bool(question) or args.once) and not args.interactive
+    if args.json and not once and "json" in args.given:
+        raise InputError("--json is for one answer; give a QUESTION or --once, and no -i")
     if not once and any(document.name == STDIN for document in documents):
         stdin.return_to_terminal()
-    system = read_document(args.system_prompt_file, args.encoding) if args.system_prompt_file else args.system_prompt
     if not args.no_history:
         recent.move_out_of_cache()
     earlier = recent.last() if args.resume else args.load and recent.saved_path(args.load)
-    name = model_name(args)
+    name, names_preset = model_name(args), bool(args.preset)
     name = name and in_full(name)
     if earlier and (saved := storage.read(earlier)).model and (name is None or _is_same_model(name, saved.model)):
         name = name or saved.model
         recent.restore_flags(Path(earlier), args)
+    if name is None and args.default_model:
+        name = in_full(args.settings.take(args.default_model, args, args.given))
     if name is None and (name := recent.last_model()):
         note(f"using {name}, as last time")
+    keeps_system = earlier and args.given.isdisjoint(("system_prompt", "system_prompt_file")) and not names_preset
+    system = None if keeps_system else system_message(args)
 
     from sfi_gguf.cli.repl.loop import converse
     from sfi_gguf.cli.repl.session import Session
@@ -101,17 +111,29 @@ def run(args: argparse.Namespace) -> int:
     with (
         _leaving_on_signals(),
         closing(Models(args, name)) as models,
-        closing(Session(models, defaults, keeper, exclude=args.exclude, **settings)) as session,
+        closing(
+            Session(models, defaults, keeper, exclude=args.exclude, quiet=once and args.json, **settings)
+        ) as session,
     ):
         if earlier:
-            session.load(earlier)
+            session.load(earlier, reply_options(args, args.given))
         if system is not None:
             session.set_system(encodable(system))
         session.documents = documents
         if once:
-            return 130 if session.ask(question).finish_reason == "cancelled" else 0
+            result = session.ask(question)
+            if args.json:
+                print(json.dumps(_as_json(result, session.conversation.model.name), indent=1))
+            return 130 if result.finish_reason == "cancelled" else 0
         converse(session, question)
     return 0
+
+
+def _as_json(result: Result, model: str) -> dict[str, Any]:
+    said = ("text", "reasoning", "finish_reason", "sources", "coverage")
+    counts = ("prompt_tokens", "cached_tokens", "reply_tokens", "reasoning_tokens", "prompt_seconds", "reply_seconds")
+    fields = dataclasses.asdict(result)
+    return {"format_version": 1, "model": model} | {name: fields[name] for name in (*said, *counts)}
 
 
 def _question(args: argparse.Namespace) -> str:

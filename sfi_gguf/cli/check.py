@@ -50,6 +50,14 @@ def run(args: argparse.Namespace) -> int:
     return int(any(outcome.problem for outcome in outcomes))
 
 
+def pays_from(break_even: int) -> str:
+    from sfi_gguf.engine.speeds import NEVER
+
+    if break_even == NEVER:
+        return "fast steps were timed as slower at any length, so it takes stock's"
+    return f"fast steps were timed as quicker from {break_even:,} tokens, and it takes stock's until then"
+
+
 def _facts(threads: int) -> list[str]:
     from sfi_gguf.measure.bench.machine import cpu_name
     from sfi_gguf.runtime import backend
@@ -73,12 +81,13 @@ def _table(outcomes: list[Outcome], depth: int) -> list[str]:
     rows, notes = [], []
     for outcome in outcomes:
         name = ["GPU" if outcome.place.on_gpu else "CPU", outcome.kernel or "portable" * outcome.place.portable]
-        verdict = "FAILED" if outcome.problem else "runs as stock" if outcome.unusable else "ok"
-        error = "" if outcome.error is None else f"{outcome.error:.3f}"
         ours, stock = outcome.seconds, outcome.stock_seconds
+        sound = "right, but slower" if ours and stock and ours > stock else "ok"
+        verdict = "FAILED" if outcome.problem else "runs as stock" if outcome.unusable else sound
+        error = "" if outcome.error is None else f"{outcome.error:.3f}"
         times = [f"{1e3 * ours:.2f}", f"{1e3 * stock:.2f}", f"{stock / ours:.1f}"] if ours and stock else []
         rows.append([*name, outcome.kv_type, verdict, error, *times])
-        if note := outcome.problem or outcome.unusable:
+        if note := outcome.problem or outcome.unusable or (outcome.break_even and pays_from(outcome.break_even)):
             notes.append(f"{' '.join(filter(None, name))}, {outcome.kv_type}: {note}")
     timed = any(outcome.seconds for outcome in outcomes)
     heading = ["device", "op", "KV", "result", "error", *["fast step ms", "stock ms", "x stock"] * timed]

@@ -19,6 +19,7 @@ TASKS = (
     "later-turn", "commonest", "chain", "sources", "long-reply",
 )  # fmt: skip
 BOOK_TASKS = ("book", "book-answers", "book-parts")
+LONG_TASKS = ("reasoning", "agent", "given-reply")
 POLICIES = ("paper", "default", "fast", "paper-matched", "no-sparse-reading", "no-scout", "q8_0", "q4_0")
 
 
@@ -40,18 +41,22 @@ def add_arguments(parser: argparse.ArgumentParser, policies: tuple[str, ...]) ->
     add = parser.add_argument
     number = options.positive_int
     add("model", metavar="MODEL", help=options.MODEL_HELP)
-    add("--depth", type=number, default=4000, metavar="N", help="tokens in a document (default: 4000)")
+    add("--depth", type=number, default=4000, metavar="N", help="tokens in a document, reply or chat (default: 4000)")
     add("--text", metavar="FILE", help="the prose to use (default: Python's documentation)")
     add(
         "--questions", metavar="FILE", help="for the book tasks: labelled questions about --text, which may be a folder"
     )
     add("--seed", type=options.seed, default=0, metavar="N", help="default: 0")
-    add("--tasks", type=options.list_of(options.one_of(*TASKS, *BOOK_TASKS)), default=TASKS, metavar="NAME,...",
-        help=f"default: {', '.join(TASKS)}. Or, for --skim and --whole: {', '.join(BOOK_TASKS)}")  # fmt: skip
+    task = options.one_of(*TASKS, *LONG_TASKS, *BOOK_TASKS)
+    add("--tasks", type=options.list_of(task), default=TASKS, metavar="NAME,...",
+        help=f"default: {', '.join(TASKS)}. Or, for long replies and chats: {', '.join(LONG_TASKS)}. "
+        f"Or, for --skim and --whole: {', '.join(BOOK_TASKS)}")  # fmt: skip
     add("--policies", type=options.list_of(options.one_of(*policies)), default=policies[:2], metavar="NAME,...",
         help=f"beside dense, from {', '.join(policies)} (default: the first two)")  # fmt: skip
-    add("--documents", type=number, default=1, metavar="N", help="of prose and of code, and long replies (default: 1)")
-    add("--cases", type=number, default=3, metavar="N", help="for each task in a document, up to 28 (default: 3)")
+    add("--documents", type=number, default=1, metavar="N", help="or long replies, problems or chats (default: 1)")
+    add(
+        "--cases", type=number, default=3, metavar="N", help="for a task in a document, up to 28, or forks (default: 3)"
+    )
     add("--enough", type=number, metavar="N", help="end a task once dense has N cases right (default: ask them all)")
     add("--tokens", type=options.int_between(1, 1000), default=200, metavar="N", help="to continue (default: 200)")
     add("--reply", type=options.int_between(200, 65536), default=2600, metavar="N", help="long reply (default: 2600)")
@@ -69,14 +74,16 @@ def run(args: argparse.Namespace) -> int:
 
 def compare(args: argparse.Namespace, policies: tuple[Policy, ...]) -> int:
     from sfi_gguf.measure import corpus
-    from sfi_gguf.measure.eval import book, scorecard
+    from sfi_gguf.measure.eval import book, long_runs, scorecard
     from sfi_gguf.measure.eval import run as fidelity
     from sfi_gguf.models import resolve
     from sfi_gguf.runtime.host import default_threads
 
-    is_book = not set(args.tasks).isdisjoint(BOOK_TASKS)
-    if is_book and not set(args.tasks) <= set(BOOK_TASKS):
-        raise InputError("the book tasks run by themselves; give the other --tasks in another run")
+    wanted = set(args.tasks)
+    if not any(wanted <= set(group) for group in (TASKS, LONG_TASKS, BOOK_TASKS)):
+        apart = ", ".join(BOOK_TASKS if wanted & set(BOOK_TASKS) else LONG_TASKS)
+        raise InputError(f"the tasks {apart} run by themselves; give the other --tasks in another run")
+    is_book = wanted <= set(BOOK_TASKS)
     prose = "" if is_book else corpus.prose_from(args.text)
     model, cache = resolve(args.model), None if args.no_cache else eval_cache_folder()
     threads = args.threads or default_threads()
@@ -85,6 +92,6 @@ def compare(args: argparse.Namespace, policies: tuple[Policy, ...]) -> int:
         if is_book:
             report = book.run(model, args.text, args.questions, evaluation, progress)
         else:
-            report = fidelity.run(model, prose, evaluation, progress)
+            report = (long_runs if wanted <= set(LONG_TASKS) else fidelity).run(model, prose, evaluation, progress)
     print(json.dumps(report, indent=1) if args.json else printable(scorecard.render(report)))
     return 0 if report["complete"] else 130

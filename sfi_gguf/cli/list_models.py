@@ -1,10 +1,19 @@
 """`sfi-gguf list`: the models that are on this machine."""
 
+from __future__ import annotations
+
 import argparse
 import json
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sfi_gguf.cli import options
 from sfi_gguf.cli.terminal import print_table, size, tell
+from sfi_gguf.errors import ModelError
+
+if TYPE_CHECKING:
+    from sfi_gguf.models import Header
 
 
 def add_parser(subparsers: options.Subparsers) -> None:
@@ -20,11 +29,27 @@ def add_parser(subparsers: options.Subparsers) -> None:
 def run(args: argparse.Namespace) -> None:
     from sfi_gguf.models import local_models, store_folders
 
-    models = local_models()
+    models, presets = local_models(), {name: flags["model_flag"] for name, flags in args.settings.presets.items()}
+    headers = {model: _header_of(model.path) for model in models}
+    facts = {m: (h.quantization or None, h.key("context_length")) if h else (None, None) for m, h in headers.items()}
     if args.json:
-        entries = [{"name": m.name, "store": m.store, "path": str(m.path), "bytes": m.n_bytes} for m in models]
-        print(json.dumps({"format_version": 1, "models": entries}, indent=1))
-    elif models:
-        print_table([("NAME", "SIZE", "FROM"), *((m.name, size(m.n_bytes), m.store) for m in models)], right={1})
+        entries = [
+            {"name": m.name, "store": m.store, "path": str(m.path), "bytes": m.n_bytes}
+            | {"quantization": quantization, "trained_context": length}
+            for m, (quantization, length) in facts.items()
+        ]
+        print(json.dumps({"format_version": 1, "models": entries, "presets": presets}, indent=1))
+    elif models or presets:
+        rows = [(m.name, size(m.n_bytes), q or "?", f"{n:,}" if n else "?", m.store) for m, (q, n) in facts.items()]
+        rows += [(name, "", "", "", f"a preset of {model}") for name, model in presets.items()]
+        print_table([("NAME", "SIZE", "QUANT", "CONTEXT", "FROM"), *rows], right={1, 3})
     else:
         tell(f"No models in {', '.join(map(str, store_folders()))}. `sfi-gguf pull user/repo` downloads one.")
+
+
+def _header_of(path: Path) -> Header | None:
+    from sfi_gguf.models import check_model
+
+    with suppress(ModelError):
+        return check_model(path)
+    return None

@@ -11,11 +11,26 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from sfi_gguf import __version__
-from sfi_gguf.cli import bench, cache, chat, check, eval, file_flags, info, list_models, pull, remove, serve, windows
+from sfi_gguf.cli import (
+    bench,
+    cache,
+    chat,
+    check,
+    completion,
+    eval,
+    file_flags,
+    info,
+    list_models,
+    pull,
+    remove,
+    serve,
+    settings,
+    windows,
+)
 from sfi_gguf.cli.terminal import notices_shown, tell
 from sfi_gguf.errors import SfiError
 
-COMMANDS = (chat, serve, pull, list_models, remove, info, cache, check, bench, eval)
+COMMANDS = (chat, serve, pull, list_models, remove, info, cache, check, bench, eval, completion)
 _OLLAMA_NAMES = {"run": "chat", "ls": "list", "show": "info", "help": "--help"}
 
 
@@ -39,8 +54,15 @@ class _Formatter(argparse.HelpFormatter):
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(formatter_class=_Formatter, **settings)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=_Formatter, **options)
+        self._given: set[str] = set()
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        """Notes what the command line gives, since a flag that repeats its default still beats the settings."""
+        if action.option_strings:
+            self._given.add(action.dest)
+        return super()._get_values(action, arg_strings)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Before Python 3.12, words that follow an option are left over."""
@@ -49,7 +71,10 @@ class _Parser(argparse.ArgumentParser):
             self._refuse_clusters(args)
         if "--file" in self._option_string_actions:
             args = file_flags.repeated(args)
+        self._given = set()
         parsed, rest = super().parse_known_args(args, namespace)
+        if is_command:
+            parsed.given = self._given
         if hasattr(parsed, "words"):
             n_checked = rest.index("--") if "--" in rest else len(rest)
             if not any(word.startswith("-") and " " not in word for word in rest[:n_checked]):
@@ -70,23 +95,34 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """What it parses has `command`, and the `commands`' parsers by name."""
     parser = _Parser(prog="sfi-gguf", description="Run GGUF models with Slow-Fast Inference, for long contexts.")
     parser.add_argument("--version", action="version", version=f"sfi-gguf {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         command.add_parser(subparsers)
+    for name, each in subparsers.choices.items():
+        each.add_argument("--no-settings", action="store_true", help="do not read the settings file")
+        each.set_defaults(command=name)
+    parser.set_defaults(commands=subparsers.choices)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    if "_ARGCOMPLETE" in os.environ:
+        completion.answer(parser, parser.get_default("commands"))
     _prepare_streams()
     first, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
-        args = build_parser().parse_args([_OLLAMA_NAMES.get(first, first), *rest])
+        args = parser.parse_args([_OLLAMA_NAMES.get(first, first), *rest])
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
         with notices_shown():
+            is_plain = args.no_settings or args.command == "completion"  # which runs as a shell starts
+            args.settings = settings.UserSettings() if is_plain else settings.read(args.commands)
+            args.settings.fill(args)
             status = args.run(args)
         sys.stdout.flush()
         return int(status or 0)

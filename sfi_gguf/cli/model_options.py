@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +22,8 @@ DEFAULT_MODEL = "Qwen/Qwen3-4B-GGUF:Q4_K_M"
 DEFAULT_SIZE = "about 2.5 GB"
 CACHE_GB = 10
 PARALLEL = 4
+# These are made for one model, and would spoil another.
+OWN_FLAGS = ("draft_model", "lora", "lora_scale", "rope_scaling", "rope_scale", "yarn_orig_ctx", "chat_template_file")
 MAX_DRAFT = 15  # as in SfiConfig, which is slow to import
 
 
@@ -32,8 +34,8 @@ def add_model_name(parser: argparse.ArgumentParser, default: str) -> None:
     add("-hf", "--hf-repo", dest="model_flag", type=_hub_name, metavar="REPO", help="user/repo[:quant]")
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    add_model_name(parser, DEFAULT_MODEL)
+def add_model_options(parser: argparse.ArgumentParser, default: str = DEFAULT_MODEL) -> None:
+    add_model_name(parser, default)
     count, or_default = options.positive_int, options.or_default
     add = parser.add_argument_group("the model").add_argument
     add("-c", "--ctx-size", type=or_default(count, "0"), metavar="N",
@@ -42,6 +44,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="default: the performance cores")  # fmt: skip
     add("-ngl", "--gpu-layers", "--n-gpu-layers", type=_gpu_layers, metavar="N",
         help="layers on the GPU: a number, all, or auto (default)")  # fmt: skip
+    add("-nkvo", "--no-kv-offload", action="store_true",
+        help="keep the KV cache in RAM (default: only what the GPU has no room for)")  # fmt: skip
     kv_type = options.one_of(*options.KV_TYPES)
     add("-ctk", "--cache-type-k", type=kv_type, metavar="TYPE",
         help="f16, q8_0 or q4_0 (default: f16, or q8_0 if only that fits)")  # fmt: skip
@@ -51,6 +55,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--draft", "--draft-max", "--draft-n", type=options.int_between(0, 2**31 - 1), default=MAX_DRAFT, metavar="N",
         help=f"tokens to guess at most; 0 is off (default and limit: {MAX_DRAFT})")  # fmt: skip
     add_draft_model(add)
+    add("--lora", type=options.non_blank, metavar="FILE", help="a LoRA adapter, in GGUF")
+    add("--lora-scale", type=options.float_between(-100, 100), metavar="X", help="its strength (default: 1)")
     add("--rope-scaling", choices=("none", "linear", "yarn"), help="default: the model's")
     add("--rope-scale", type=options.float_between(0.01, 1024), metavar="X", help="stretch the context X times")
     add("--yarn-orig-ctx", type=or_default(count, "0"), metavar="N", help="the length that YaRN stretches")
@@ -86,13 +92,22 @@ def add_reply_options(parser: argparse.ArgumentParser) -> None:
     add("--reasoning-budget", type=or_default(whole, "-1"), metavar="N", help="tokens of reasoning (default: no limit)")
 
 
-def reply_options(args: argparse.Namespace) -> Options:
+def reply_options(args: argparse.Namespace, only: Collection[str] | None = None) -> Options:
+    """`only` limits them to those of some flags, by `dest`."""
     from sfi_gguf.chat.options import checked
 
     same = ("seed", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
-    given = {name: getattr(args, name) for name in (*same, "reasoning_budget")}
-    reasoning = {"on": True, "off": False, "auto": None}[args.reasoning]
-    return checked({**given, "max_tokens": args.predict, "temperature": args.temp, "reasoning": reasoning})
+    names = {name: name for name in (*same, "reasoning_budget")} | {"predict": "max_tokens", "temp": "temperature"}
+    values = vars(args) | {"reasoning": {"on": True, "off": False, "auto": None}[args.reasoning]}
+    names["reasoning"] = "reasoning"
+    return checked({name: values[dest] for dest, name in names.items() if only is None or dest in only})
+
+
+def system_message(args: argparse.Namespace) -> str | None:
+    from sfi_gguf.files.read import read_document
+
+    file, encoding = getattr(args, "system_prompt_file", None), getattr(args, "encoding", None)
+    return read_document(file, encoding) if file else getattr(args, "system_prompt", None)
 
 
 def model_name(args: argparse.Namespace) -> str | None:
@@ -115,7 +130,6 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
 
     leftovers.remove()
     template = read_document(args.chat_template_file) if args.chat_template_file else None
-    is_another = name is not None and model_name(args) not in (None, name)  # which the draft model is not made for
     name = name or model_name(args)
     configs = {"sfi": SfiConfig(), "fast": SfiConfig.fast(), "dense": SfiConfig.dense(), "stock": None}
     sfi = sfi or configs[args.attention]
@@ -128,10 +142,13 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
             n_threads=args.threads,
             parallel=getattr(args, "parallel", None) or PARALLEL,
             n_gpu_layers=args.gpu_layers,
+            offload_kqv=not args.no_kv_offload,
             type_k=args.cache_type_k,
             type_v=args.cache_type_v,
             sfi=sfi and replace(sfi, draft=min(args.draft, MAX_DRAFT)),
-            draft_model=None if is_another else args.draft_model,
+            draft_model=args.draft_model,
+            lora=args.lora,
+            lora_scale=1.0 if args.lora_scale is None else args.lora_scale,
             rope_scaling=args.rope_scaling,
             rope_scale=args.rope_scale,
             yarn_orig_ctx=args.yarn_orig_ctx,

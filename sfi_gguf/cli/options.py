@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+from sfi_gguf.durations import seconds_of
+
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 T = TypeVar("T")
@@ -77,4 +79,12 @@ def one_of(*names: str) -> Callable[[str], str]:
             raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
         return text
 
+    vars(parse)["choices"] = names  # for completion
     return parse
+
+
+def duration(text: str) -> float:
+    try:
+        return seconds_of(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not seconds, or a time such as 10m or 1h30m") from None

@@ -1,4 +1,4 @@
-"""`sfi-gguf serve`: a model over HTTP, for assistants, editors and agents."""
+"""`sfi-gguf serve`: models over HTTP, for assistants, editors and agents."""
 
 from __future__ import annotations
 
@@ -9,24 +9,20 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
+from contextlib import closing
 
 from sfi_gguf.cli import options
-from sfi_gguf.cli.model_options import add_model_options, add_reply_options, open_model, reply_options
-from sfi_gguf.cli.terminal import download_bar, tell
+from sfi_gguf.cli.model_options import add_model_options, add_reply_options, reply_options
+from sfi_gguf.cli.terminal import tell
 from sfi_gguf.errors import InputError
-
-if TYPE_CHECKING:
-    from sfi_gguf.engine.embedding import Embedder
 
 
 def add_parser(subparsers: options.Subparsers) -> None:
     parser = subparsers.add_parser(
         "serve",
-        help="serve a model to OpenAI's, Anthropic's and Ollama's clients",
-        description="Serve one model with the APIs of OpenAI, Anthropic, Ollama and llama-server. "
+        help="serve models to OpenAI's, Anthropic's and Ollama's clients",
+        description="Serve the models of `sfi-gguf list` with the APIs of OpenAI, Anthropic, Ollama and llama-server. "
+        "MODEL is loaded at once, and takes the requests that name none of those. "
         "The options for replies apply where a request gives none.",
     )
     add = parser.add_argument_group("the server").add_argument
@@ -41,8 +37,10 @@ def add_parser(subparsers: options.Subparsers) -> None:
         help="requests that run at once, each with the whole context (default: 4)")  # fmt: skip
     add("--queue", type=options.int_between(0, 1024), default=16, metavar="N",
         help="requests that may wait for the model (default: 16)")  # fmt: skip
-    add("--embedding-model", type=options.non_blank, metavar="MODEL", help="a second model, for embeddings")
-    add_model_options(parser)
+    add("--embedding-model", type=options.non_blank, metavar="MODEL", help="for embeddings, where a request names none")
+    add("--keep-alive", type=options.duration, metavar="TIME",
+        help="unload a model that has been idle for so long; -1 is never (default: 30m, but MODEL stays)")  # fmt: skip
+    add_model_options(parser, "none")
     add_reply_options(parser)
     parser.set_defaults(run=run)
 
@@ -51,7 +49,8 @@ def run(args: argparse.Namespace) -> None:
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         raise InputError('serve needs the server extra: pip install "sfi-gguf[server]", or ".[server]" in a clone')
 
-    from sfi_gguf.server import Server, Settings, listen
+    from sfi_gguf.cli.offers import Offers
+    from sfi_gguf.server import Models, Server, Settings, listen
 
     settings = Settings(
         host=args.host,
@@ -61,37 +60,31 @@ def run(args: argparse.Namespace) -> None:
         origins=[origin.lower().removesuffix("/") for origin in args.allow_origin],
         ignored=args.ignore_field,
         queue=args.queue,
+        keep_alive=args.keep_alive,
         defaults=reply_options(args),
     )
     log = logging.getLogger("sfi_gguf.server")
-    log.setLevel(logging.INFO)
-    # The embedding model first, so that the other's context is sized for the memory that it leaves.
-    with listen(settings) as listener, _open_embedder(args) as embedder, open_model(args) as model:
-        server = Server(model, listener, settings, embedder=embedder)
-        log.addFilter(_with_time)
-        previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the model is closed
-        try:
-            tell(f"Serving {model.name} at {server.url}/v1, with a context of {model.n_ctx:,} tokens. Ctrl-C stops.")
-            server.run()
-        finally:
-            signal.signal(signal.SIGTERM, previous)
-            log.removeFilter(_with_time)
-
-
-@contextmanager
-def _open_embedder(args: argparse.Namespace) -> Iterator[Embedder | None]:
-    from sfi_gguf.engine.embedding import Embedder
-    from sfi_gguf.models import check_model, resolve
-    from sfi_gguf.runtime.host import default_threads
-
-    if args.embedding_model is None:
-        yield None
-        return
-    with download_bar() as on_download:
-        path = resolve(args.embedding_model, on_download)
-    check_model(path)
-    with closing(Embedder(path, args.threads or default_threads())) as embedder:
-        yield embedder
+    with listen(settings) as listener:  # a port in use is known before a model is loaded
+        offers = Offers(args)
+        with closing(Models(settings, offers.chat, offers.embedding, offers.listed, offers.cache)) as models:
+            # The embedding model first, so that the other's context is sized for the memory that it leaves.
+            services = [models.load(offer) for offer in (offers.embedding, offers.chat) if offer]
+            server = Server(models, listener)
+            log.setLevel(logging.INFO)
+            log.addFilter(_with_time)
+            previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the models are closed
+            try:
+                if offers.chat:
+                    name, n_ctx = offers.chat.name, services[-1].model.n_ctx
+                    tell(f"Serving {name} at {server.url}/v1, with a context of {n_ctx:,} tokens. Ctrl-C stops.")
+                else:
+                    tell(f"Serving at {server.url}/v1. A request names a model from `sfi-gguf list`. Ctrl-C stops.")
+                    if not offers.listed():
+                        tell("There is none yet: `sfi-gguf pull` gets one, and the server need not be started again.")
+                server.run()
+            finally:
+                signal.signal(signal.SIGTERM, previous)
+                log.removeFilter(_with_time)
 
 
 def _with_time(record: logging.LogRecord) -> bool:

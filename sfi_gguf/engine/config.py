@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.policy import SfiConfig
+from sfi_gguf.runtime.native import ALL_ON_GPU, Placement
 
 KV_TYPES = {"f16": llama_cpp.GGML_TYPE_F16, "q8_0": llama_cpp.GGML_TYPE_Q8_0, "q4_0": llama_cpp.GGML_TYPE_Q4_0}
 
@@ -31,6 +32,7 @@ class ContextConfig:
     sfi: SfiConfig | None
     n_threads: int
     on_gpu: bool = False
+    placement: Placement = ALL_ON_GPU
     rope: Rope = Rope()  # noqa: RUF009
     n_batch: int | None = None
     flash_attn: bool = False  # upstream's attention is fastest on a CPU without it; SFI turns it on for itself
@@ -39,8 +41,9 @@ class ContextConfig:
     def params(self, size: int, kv_types: KvTypes) -> Any:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = size
-        # A CPU gains little from a larger batch, and a cancelled one is lost.
-        params.n_batch = params.n_ubatch = self.n_batch or (512 if self.on_gpu else 128)
+        # A CPU gains little from a larger batch, and a cancelled one is lost. A GPU copies KV in RAM for each batch.
+        copies = self.placement.n_in_ram and not self.placement.reads_on_cpu
+        params.n_batch = params.n_ubatch = self.n_batch or (128 if not self.on_gpu else 2048 if copies else 512)
         params.n_outputs_max = min(max(self.n_outputs, 1 + self.sfi.draft if self.sfi else 1), params.n_batch)
         params.n_threads = params.n_threads_batch = self.n_threads
         params.swa_full = False

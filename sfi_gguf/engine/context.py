@@ -49,9 +49,10 @@ class Context:
         *,
         quiet: bool = True,
         reserves: bool = False,
+        placement: native.Placement = native.ALL_ON_GPU,
     ) -> None:
         with backend.logged(quiet=quiet) as errors, catching_aborts():
-            self.ctx, self.off_reason = native.make_context(model, params, sfi, reserves)
+            self.ctx, self.off_reason = native.make_context(model, params, sfi, reserves, placement)
         if not self.ctx:
             raise _no_context(params.n_ctx, backend.cause(errors))
         self.sfi = sfi
@@ -59,12 +60,12 @@ class Context:
         self.first_sparse: int | None = None  # the first of them that was read sparsely
         self.checkpoints = Checkpoints()
         self.native_seconds = 0.0  # inside llama_decode
-        self.draft_costs = Costs()
         self.is_recurrent = llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model)
         self.n_batch: int = params.n_batch
         self._steps: Steps | None = None
         if sfi and not self.off_reason:
             self._steps = Steps(self.ctx, sfi, Vocabulary(piece), is_hybrid=self.is_recurrent)
+        self.draft_costs = Costs(on_gpu=bool(self.status.has_gpu))
         self.flash_attn = bool(self._steps or params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED)
         self._model = model
         self._quiet = quiet
@@ -79,7 +80,9 @@ class Context:
     ) -> Context:
         """With memory for `n_committed` rows at once. With None, or on a GPU, it is allocated whole."""
         reserves = n_committed is not None and not config.on_gpu
-        context = cls(weights.model, config.params(size, kv_types), config.sfi, weights.piece, reserves=reserves)
+        params = config.params(size, kv_types)
+        context = cls(weights.model, params, config.sfi, weights.piece, reserves=reserves, placement=config.placement)
+        weights.apply_adapter(context.ctx)
         if not context.commit(n_committed or 0):
             context.close()
             raise _no_context(size, backend.NO_MEMORY)
@@ -98,7 +101,11 @@ class Context:
         steps = self._steps
         if not steps or steps.draft_reason:
             return 0
-        return min(steps.config.draft, steps.most_taken_back, self._most_steps - 1)
+        return min(steps.config.draft, steps.most_drafted, self._most_steps - 1)
+
+    def break_even(self) -> int:
+        """The length up to which its layers on a GPU take upstream's steps. It may have to be timed first."""
+        return self._steps.find_break_even() if self._steps else 0
 
     def footprint(self) -> native.Footprint:
         native.get_footprint(self.ctx, footprint := native.Footprint())
@@ -116,7 +123,7 @@ class Context:
             native.watch(self.ctx, rows.start, rows.stop)
 
     def peaks(self, position: int) -> Peaks:
-        """For each head, the watched row that one of the last batch's steps attended to most. None on a GPU."""
+        """For each head, the watched row that one of the last batch's steps attended to most."""
         peaks = np.empty(native.get_peaks(self.ctx, position, None) if self._steps else 0, native.PEAK)
         if len(peaks):
             native.get_peaks(self.ctx, position, peaks.ctypes.data)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 
 from sfi_gguf.engine import runner
+from sfi_gguf.engine.context import Context
+from sfi_gguf.engine.kv_file import KvFile
 from sfi_gguf.engine.kv_store import KvStore
 from sfi_gguf.engine.memory import SHORT, Capacity
 from sfi_gguf.engine.prefix import Match, common_length, match
@@ -68,6 +70,16 @@ class Pool:
         held = (slot.context.tokens for slot in self.slots.all if not slot.busy)
         matches = ((match(tokens, job.prompt, job.pieces), len(tokens)) for tokens in held)
         return max(matches, key=lambda found: (found[0], -found[1]), default=(Match(0, 0), 0))
+
+    def count_held(self, job: Job) -> int:
+        """The most of the prompt that an idle context or a file holds."""
+        idle = [slot for slot in self.slots.all if not slot.busy]
+        held: list[tuple[Context | KvFile, list[int]]] = [(slot.context, slot.context.tokens) for slot in idle]
+        held += [(file, file.tokens) for slot in idle[-1:] for file in self.store.better_than(slot, job)]
+        kept = (
+            each.most_kept(match(tokens, job.prompt, job.pieces).n_cached, dense=job.is_dense) for each, tokens in held
+        )
+        return min(max(kept, default=0), len(job.prompt))
 
     def offer(self, slot: Slot, when: Storing) -> None:
         """To the prompt cache, after a reply."""

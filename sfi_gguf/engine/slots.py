@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from sfi_gguf.engine.config import ContextConfig, KvTypes
@@ -52,6 +52,7 @@ class Slots:
         self.all: list[Slot] = []  # the least recently used first
         self.config = config
         self.before_drop: Callable[[Slot], None] = lambda _: None
+        self.before_taking: Callable[[int], None] = lambda _: None  # so many more bytes of RAM; it may raise ModelError
         self._weights = weights
         self._capacity = capacity
         self._warn_once: Callable[[str], None] = functools.cache(_log.warning)
@@ -72,6 +73,8 @@ class Slots:
         size = self._capacity.size_for(max(n_tokens, len(source.context.tokens) if source else 0), types)
         shape = self._capacity.shape_for(n_tokens, types) if self._capacity.reserves else Shape(size, types)
         self._limit_number(shape, n_tokens, owner, source)
+        if source and not source.busy:
+            self._park_for(source, shape)
         if not self._make_room(shape, spared=source):
             return None
         # Other programs may have taken memory since it was counted. So again: with little room to spare, and alone.
@@ -94,6 +97,10 @@ class Slots:
         shape = self._capacity.shape_for(min(n_tokens, slot.limit), slot.shape.types)
         if not self._make_room(shape, replaced=slot):
             return False
+        try:
+            self.before_taking(self._capacity.ram_for([shape]) - self._capacity.ram_for([slot.shape]))
+        except ModelError:
+            return False
         if not slot.context.commit(shape.size):
             self._drop_idle(shape, slot)
             if not slot.context.commit(shape.size):
@@ -101,9 +108,13 @@ class Slots:
         slot.shape = shape
         return True
 
+    def blank(self) -> closing[Context]:
+        """A small context, for a trial."""
+        return closing(self._context(256, Shape(256, self._capacity.types_for(0))))
+
     def status(self) -> SfiStats:
         """Of a context that has done nothing."""
-        with closing(Context.open(self._weights, self.config, 256, self._capacity.types_for(0))) as context:
+        with self.blank() as context:
             return context.stats
 
     def release(self, owner: object) -> None:
@@ -133,8 +144,26 @@ class Slots:
             self._warn_once(f"an f16 KV cache of this length does not fit in memory, so it is {types.k}")
         return types
 
+    def _context(self, size: int, shape: Shape) -> Context:
+        config = replace(self.config, placement=self._capacity.placement_of(shape))
+        return Context.open(self._weights, config, size, shape.types, n_committed=shape.size)
+
+    def _park_for(self, source: Slot, copy: Shape) -> None:
+        """Moves it to RAM, where the GPU cannot hold both it and its copy."""
+        parked, fits = self._capacity.parked(source.shape), self._capacity.fits
+        if fits([copy, source.shape]) or not (fits([copy, parked]) and fits([source.shape, parked])):
+            return
+        with suppress(ModelError):
+            if self._make_room(parked, spared=source):
+                context = self._context(source.shape.size, parked)
+                context.copy_from(source.context, len(source.context.tokens))
+                if context.tokens:
+                    context, source.context, source.shape = source.context, context, parked
+                context.close()
+
     def _open(self, size: int, shape: Shape, owner: object | None) -> Slot:
-        context = Context.open(self._weights, self.config, size, shape.types, n_committed=shape.size)
+        self.before_taking(self._capacity.ram_for([shape]))
+        context = self._context(size, shape)
         self.all.append(slot := Slot(context, shape, owner, min(size, self._capacity.limits[shape.types])))
         if self.config.sfi and context.off_reason:
             self._warn_once(f"SFI is off: {context.off_reason}")

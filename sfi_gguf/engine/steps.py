@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sfi_gguf._llama_cpp import llama_cpp
+from sfi_gguf.engine import speeds
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.policy import Kind, Schedule, SfiConfig, Vocabulary, reading
 from sfi_gguf.policy.config import MAX_DRAFT
@@ -22,8 +23,10 @@ class Steps:
         self._ctx = ctx
         self._vocabulary = vocabulary
         self._kernel: str = native.get_kernel(ctx).decode()
-        self._is_cpu_op = self._kernel == native.kernel_name().decode()  # in every layer
-        self.most_taken_back: int = llama_cpp.llama_n_rs_seq(ctx) if is_hybrid else MAX_DRAFT
+        native.get_status(ctx, self.status)
+        most = native.MAX_GPU_DRAFT if self.status.has_gpu else MAX_DRAFT
+        self.most_drafted: int = min(llama_cpp.llama_n_rs_seq(ctx), most) if is_hybrid else most
+        self._break_even = None if self.status.other_layers else 0
         self._planned: list[Kind] = []
         self._n_guessed = 0  # of the planned steps
         self._drafted = self._accepted = self._checks = 0
@@ -38,11 +41,21 @@ class Steps:
         """Why there are no drafts."""
         if not self.config.draft:
             return "the configuration asks for none"
-        if not self._is_cpu_op:
-            return "only the CPU op takes several tokens at a time"
-        if not self.most_taken_back:
+        if self._takes_one_token:
+            return "without the scout, only the CPU op takes several tokens at a time"
+        if not self.most_drafted:
             return "llama.cpp cannot take back this model's recurrent state, or snapshots of it would be too large"
         return _SCATTERED if self.status.scattered else None
+
+    @property
+    def _takes_one_token(self) -> bool:
+        return bool(self.status.other_layers) and self.config.sparse and not self.config.scout
+
+    def find_break_even(self) -> int:
+        if self._break_even is None:
+            self._break_even = speeds.break_even(self._ctx)
+            native.set_break_even(self._ctx, self._break_even)
+        return self._break_even
 
     def restart(self) -> None:
         """The history or the configuration changed other than by a step."""
@@ -53,23 +66,28 @@ class Steps:
         native.get_status(self._ctx, self.status)
 
     def sparse_positions(self, start: int, end: int) -> range:
-        return reading.sparse_positions(self.config, start, end) if self._is_cpu_op else range(0)
+        return reading.sparse_positions(self.config, start, end) if self.status.reads_on_cpu else range(0)
 
     def plan(self, history: list[int], tokens: Sequence[int], draft: Sequence[int] = ()) -> int:
         """Plans a step for the first of `tokens` and then of `draft`, and returns for how many.
 
         A slow step is the last, since the plans after it depend on the selection that it makes. A drafted token never
-        takes one, since that could not be taken back.
+        takes one, since that could not be taken back. Except on the CPU op, all are of one kind.
         """
-        config, quickest = self.config, Kind(native.get_quickest_kind(self._ctx, len(history)))
-        if not self._is_cpu_op or quickest == Kind.DENSE:
+        config, status, n_rows = self.config, self.status, len(history) + len(tokens) + len(draft)
+        is_short = config.sparse and n_rows > config.budget(n_rows) and len(history) < self.find_break_even()
+        quickest = Kind(native.get_quickest_kind(self._ctx, len(history)))
+        if self._takes_one_token or quickest == Kind.DENSE:
             tokens, draft = tokens[:1], ()
+        elif status.other_layers:
+            tokens = tokens[: 1 + native.MAX_GPU_DRAFT]
         if self._schedule is None or len(self._schedule) != len(history):
             self._schedule = Schedule(config, self._vocabulary, list(history))
-        self._schedule.limit(quickest)
+        self._schedule.limit(Kind.DENSE if is_short and not status.cpu_layers else quickest)
         schedule, plans, self._planned = self._schedule, (native.Plan * (len(tokens) + len(draft)))(), []
         for plan, token in zip(plans, [*tokens, *draft], strict=True):
-            if len(self._planned) >= len(tokens) and schedule.kind_of(token) == Kind.SLOW:
+            is_given, kind = len(self._planned) < len(tokens), schedule.kind_of(token)
+            if (kind == Kind.SLOW and not is_given) or (status.other_layers and self._planned[:1] not in ([], [kind])):
                 break
             kind, echo = schedule.plan(token)
             plan.kind, plan.selector, plan.n_echo = kind, native.selector(config, len(schedule)), len(echo)

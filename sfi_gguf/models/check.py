@@ -20,7 +20,9 @@ def check_model(path: Path) -> Header:
     header = _check_file(path)
     metadata = header.metadata
     if metadata.get("general.type") == "adapter" or "adapter.type" in metadata:
-        raise ModelError(f"{path} is a LoRA adapter, not a model; give the model that it was trained on")
+        raise ModelError(
+            f"{path} is a LoRA adapter, not a model; give the model that it was trained on, and this as --lora"
+        )
     if metadata.get("general.type") == "mmproj" or metadata.get("general.architecture") == "clip":
         raise ModelError(f"{path} is a multimodal projector, not a model; give the language model that came with it")
     if metadata.get("general.architecture") in _DRAFT_HEADS:
@@ -45,6 +47,20 @@ def check_draft_model(path: Path, model: Path, its_header: Header) -> Header:
     has_layers = isinstance(layers, list | tuple) and all(0 <= layer <= its_header.n_layers for layer in layers)
     if not has_layers or width != its_header.key("embedding_length"):
         raise ModelError(f"{path.name} is a head for another model than {model.name}; give one that was made for it")
+    return header
+
+
+def check_adapter(path: Path, model: Path, its_header: Header) -> Header:
+    """As `check_model`, for a LoRA adapter of `model`."""
+    if path.is_file() and path.suffix == ".safetensors":
+        raise ModelError(f"{path} is not in GGUF; convert it with llama.cpp's convert_lora_to_gguf.py")
+    metadata = (header := _check_file(path)).metadata
+    if metadata.get("adapter.type") != "lora":
+        raise ModelError(f"{path} is not a LoRA adapter; give a GGUF file from llama.cpp's convert_lora_to_gguf.py")
+    if "adapter.alora.invocation_tokens" in metadata:
+        raise ModelError(f"{path} is an activated LoRA, which is not supported; give a plain one")
+    if metadata.get("general.architecture") != its_header.metadata["general.architecture"]:
+        raise ModelError(f"{path.name} is an adapter for another model than {model.name}; give one made for it")
     return header
 
 

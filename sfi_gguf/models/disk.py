@@ -34,7 +34,7 @@ def check_room(name: str, *needs: Need) -> None:
             folders = " and ".join(str(need.folder) for need in together)
             variables = " or ".join(need.variable for need in together)
             raise ModelError(
-                f"{name} needs {_size(n_bytes)} in {folders}, and the disk has {_size(free[disk])} free; "
+                f"{name} needs {spoken_size(n_bytes)} in {folders}, and the disk has {spoken_size(free[disk])} free; "
                 f"make room, or set {variables} to a folder on another disk"
             )
 
@@ -43,5 +43,5 @@ def _nearest_existing(folder: Path) -> Path:
     return next((path for path in (folder, *folder.parents) if os.path.exists(path)), folder)  # noqa: PTH110
 
 
-def _size(n_bytes: int) -> str:
+def spoken_size(n_bytes: int) -> str:
     return f"{n_bytes / 1e9:,.2f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e6:.0f} MB"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, LlamaFileType
 
 _STRING, _ARRAY = 8, 9
 _TOKENS = "tokenizer.ggml.tokens"
@@ -38,6 +38,17 @@ class Header:
         """Other architectures' heads are in their files too, but llama.cpp cannot run them."""
         is_known = self.metadata["general.architecture"] in _WITH_HEADS
         return is_known and self.has_draft_head and bool(self.key("nextn_predict_layers"))
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it gives one vector for a text: by the mean, the first token or the last."""
+        return self.key("pooling_type") in (1, 2, 3)
+
+    @property
+    def quantization(self) -> str:
+        """Such as Q4_K_M, or empty if the file does not say."""
+        kind = self.metadata.get("general.file_type")
+        return next((each.name.partition("_")[2] for each in LlamaFileType if each == kind), "")
 
     @property
     def n_layers(self) -> int:

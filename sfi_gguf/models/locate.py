@@ -13,7 +13,7 @@ from sfi_gguf.models import hub, lmstudio, ollama
 from sfi_gguf.models.check import check_model
 from sfi_gguf.models.convert import checkpoint, quants
 from sfi_gguf.models.convert.write import FORMAT_VERSION, Conversion
-from sfi_gguf.models.disk import Need, check_room
+from sfi_gguf.models.disk import Need, check_room, spoken_size
 from sfi_gguf.models.names import HubName, choose, is_bare_name, models_among, parse_name, parts_of, quant_of
 from sfi_gguf.models.presets import Presets
 from sfi_gguf.models.progress import OnProgress, log
@@ -119,8 +119,8 @@ def _fetch(name: HubName, on_download: OnProgress | None) -> Path:
     if not (chosen := choose(models, name.quant)):
         offered = ", ".join(sorted({quant_of(file) for file in models}))
         raise ModelError(f"{name.repo} has no {name.quant}; choose one of {offered}")
-    check_room(name.repo, hub.need_for(name.repo, parts_of(chosen)))
-    log.info("downloading %s from %s", chosen, name.repo)
+    check_room(name.repo, need := hub.need_for(name.repo, parts_of(chosen)))
+    log.info("downloading %s from %s, %s", chosen, name.repo, spoken_size(need.n_bytes))
     return hub.download(name.repo, parts_of(chosen), on_download) / chosen
 
 
@@ -133,9 +133,11 @@ def _convert(name: HubName, files: list[str], on_download: OnProgress | None) ->
     folder = cached or hub.download(repo, [file for file in checkpoint.SMALL_FILES if file in files])
     conversion = Conversion(folder, repo, quant)  # before gigabytes of weights
     missing = [] if cached else checkpoint.weight_files(folder)
-    check_room(repo, hub.need_for(repo, missing), Need(converted_folder(), conversion.n_bytes, "SFI_GGUF_CACHE"))
+    need = hub.need_for(repo, missing)
+    check_room(repo, need, Need(converted_folder(), conversion.n_bytes, "SFI_GGUF_CACHE"))
     if missing:
-        log.info("downloading %s", repo)
+        sizes = spoken_size(need.n_bytes), spoken_size(conversion.n_bytes)
+        log.info("downloading %s, %s, to convert it to %s", repo, *sizes)
         hub.download(repo, missing, on_download)
     return conversion.write(_converted_path(repo, quant), on_download)
 

@@ -16,7 +16,7 @@ _PRIOR_WEIGHT = 3  # of a match's usual odds, in guesses
 _MEMORY = 0.95  # what an earlier guess still counts after a later one with the same length of match
 _MARGIN = 1.08  # by which a draft must promise to pay; the step after it has to build its graph again
 
-_FIRST_SLOPE = 0.35  # of a step's time, for each drafted token
+_FIRST_SLOPE, _GPU_SLOPE = 0.35, 0.12  # of a step's time, for each drafted token
 _STALE = 50  # batches without a single step
 _REMEMBERED = 200  # batches of any size, so that a bad spell is forgotten
 
@@ -24,7 +24,8 @@ _REMEMBERED = 200  # batches of any size, so that a bad spell is forgotten
 class Costs:
     """What batches of steps have lately cost, in single steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, on_gpu: bool = False) -> None:
+        self._first_slope = _GPU_SLOPE if on_gpu else _FIRST_SLOPE
         self._singles: deque[float] = deque(maxlen=9)
         self._batches: deque[tuple[int, int, float]] = deque(maxlen=48)  # when, drafted tokens, cost
         self._clock = self._last_single = 0
@@ -53,7 +54,7 @@ class Costs:
 
     def _fit(self) -> list[float]:
         """A line through them all, which a size leaves once it has been tried twice: kernels have favourite sizes."""
-        slope = median([_FIRST_SLOPE] * 2 + [(cost - 1) / n for _, n, cost in self._batches])
+        slope = median([self._first_slope] * 2 + [(cost - 1) / n for _, n, cost in self._batches])
         costs = [[1 + slope * n] for n in range(MAX_DRAFT + 1)]
         for _, n, cost in self._batches:
             costs[n].append(cost)

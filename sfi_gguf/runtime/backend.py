@@ -35,6 +35,7 @@ class Gpu(NamedTuple):
     integrated: bool = False  # its memory is the host's
     backend: str = ""
     problem: str | None = None  # why no model will use it
+    driver: int = 0  # its version, where it does not come with the system
 
 
 @functools.cache
@@ -76,7 +77,7 @@ def all_gpus() -> list[Gpu]:
     with logged():
         while native.get_gpu(len(found), gpu := native.Gpu()):
             name, problem = gpu.name.decode(errors="replace"), gpu.problem and gpu.problem.decode()
-            found.append(Gpu(name, gpu.free_bytes, bool(gpu.integrated), gpu.backend.decode(), problem))
+            found.append(Gpu(name, gpu.free_bytes, bool(gpu.integrated), gpu.backend.decode(), problem, gpu.driver))
     return found
 
 

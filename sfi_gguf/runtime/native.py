@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from ctypes import POINTER, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,23 @@ from sfi_gguf.policy import SfiConfig
 from sfi_gguf.runtime.binding import bind
 
 MAX_ECHO = 512
+MAX_GPU_DRAFT = 7
 OP_VARIABLE = "SFI_GGUF_OP"
 _STOCK = "sfi=None asks for upstream's attention"
 PEAK = np.dtype([("row", np.int32), ("share", np.float32)])
+
+
+class Placement(NamedTuple):
+    """Of the KV of the global layers that are on a GPU. The first `n_in_ram` keep it in host memory.
+
+    A prompt's batch brings a copy of such a layer's KV to the GPU, unless it `reads_on_cpu`.
+    """
+
+    n_in_ram: int = 0
+    reads_on_cpu: bool = False
+
+
+ALL_ON_GPU, ALL_IN_RAM = Placement(), Placement(1 << 20)
 
 
 class Selector(ctypes.Structure):
@@ -40,6 +54,8 @@ class Options(ctypes.Structure):
         ("stock", c_int32),
         ("reserves", c_int32),
         ("n_draft", c_int32),
+        ("n_in_ram", c_int32),
+        ("reads_on_cpu", c_int32),
     )
 
 
@@ -59,12 +75,16 @@ class Status(ctypes.Structure):
         ("recent_start", c_int32),
         ("scattered", c_int32),
         ("inexact_drafts", c_int32),
+        ("cpu_layers", c_int32),
+        ("other_layers", c_int32),
+        ("has_gpu", c_int32),
+        ("reads_on_cpu", c_int32),
         ("found_share", c_float),
     )
 
 
 class Footprint(ctypes.Structure):
-    _fields_ = (("weights", c_int64 * 2), ("context", c_int64 * 2), ("checkpoint", c_int64))
+    _fields_ = (("weights", c_int64 * 2), ("context", c_int64 * 2), ("checkpoint", c_int64), ("gpu_caches", c_int64))
 
 
 class Work(ctypes.Structure):
@@ -77,6 +97,7 @@ class Gpu(ctypes.Structure):
         ("backend", c_char_p),
         ("problem", c_char_p),
         ("free_bytes", c_int64),
+        ("driver", c_int64),
         ("integrated", c_int32),
     )
 
@@ -92,6 +113,7 @@ init_from_model = bind(
 kernel_name = bind("sfi_kernel_name", c_char_p)
 get_gpu = bind("sfi_get_gpu", c_int32, c_int32, POINTER(Gpu))
 measure_gpu_bandwidth = bind("sfi_measure_gpu_bandwidth", c_double)
+time_product = bind("sfi_time_product", c_double, c_int32, c_int32, c_int32, c_int32)
 stream = bind("sfi_stream", None, c_void_p, c_int64)
 multiply = bind("sfi_multiply", c_int64, c_int32)
 get_work = bind("sfi_get_work", None, c_void_p, POINTER(Work))
@@ -107,6 +129,8 @@ catch_aborts = bind("sfi_catch_aborts", None, c_int32)
 get_kernel = bind("sfi_get_kernel", c_char_p, c_void_p)
 note_new_outputs = bind("sfi_note_new_outputs", c_int32, c_void_p)
 get_quickest_kind = bind("sfi_get_quickest_kind", c_int32, c_void_p, c_int32)
+set_break_even = bind("sfi_set_break_even", None, c_void_p, c_int32)
+time_steps = bind("sfi_time_steps", c_int32, c_void_p, c_int32, POINTER(c_double), c_char_p)
 set_plans = bind("sfi_set_plans", None, c_void_p, POINTER(Plan), c_int32)
 take_back = bind("sfi_take_back", None, c_void_p, c_int32)
 set_sparse_reading = bind("sfi_set_sparse_reading", None, c_void_p, c_int32, c_int32)
@@ -139,13 +163,15 @@ def forces_portable() -> bool:
     return op == "portable"
 
 
-def make_context(model: int, params: Any, config: SfiConfig | None, reserves: bool = False) -> tuple[int, str | None]:
+def make_context(
+    model: int, params: Any, config: SfiConfig | None, reserves: bool = False, placement: Placement = ALL_ON_GPU
+) -> tuple[int, str | None]:
     """A context, and the reason if it is a stock one. If it `reserves`, its rows are usable after `commit`."""
-    if config is None and not reserves:
+    if config is None and not (reserves or placement.n_in_ram):
         return llama_cpp.llama_init_from_model(model, params), _STOCK
     reason = c_char_p()
     # llama.cpp rounds the context up to a multiple of 256.
     largest = selector(config, params.n_ctx + 255) if config and config.sparse else Selector()
-    options = Options(largest, forces_portable(), config is None, reserves, config.draft if config else 0)
+    options = Options(largest, forces_portable(), config is None, reserves, config.draft if config else 0, *placement)
     ctx = init_from_model(model, params, options, reason)
     return ctx, _STOCK if config is None else reason.value.decode() if reason.value else None

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.errors import ModelError
@@ -62,12 +63,36 @@ class Weights:
         self.n_vocab: int = llama_cpp.llama_vocab_n_tokens(self.vocab)
         self.window: int = llama_cpp.llama_model_n_swa(self.model)  # of its sliding-window layers, or 0
         self._pieces: dict[int, bytes] = {}
+        self._adapter: tuple[Any, float] | None = None
+
+    def adapt(self, path: Path, scale: float) -> None:
+        """Loads a LoRA adapter, for the contexts that are made from now on. It is freed with the model."""
+        with backend.logged() as errors, catching_aborts():
+            adapter = llama_cpp.llama_adapter_lora_init(self.model, os.fsencode(path))
+        if not adapter:
+            cause = "".join(c if c.isprintable() else " " for c in backend.cause(errors))
+            raise ModelError(f"llama.cpp cannot apply {path} ({cause}); give an adapter that was made for this model")
+        self._adapter = adapter, scale
+
+    def apply_adapter(self, ctx: int) -> None:
+        if self._adapter:
+            adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(self._adapter[0])
+            with backend.logged():
+                llama_cpp.llama_set_adapters_lora(ctx, adapters, 1, (ctypes.c_float * 1)(self._adapter[1]))
 
     @property
     def work(self) -> native.Work:
         work = native.Work()
         native.get_work(self.model, work)
         return work
+
+    @property
+    def can_write(self) -> bool:
+        """False for an encoder such as BERT."""
+        architecture, causal = (ctypes.create_string_buffer(64) for _ in range(2))
+        llama_cpp.llama_model_meta_val_str(self.model, b"general.architecture", architecture, 64)
+        llama_cpp.llama_model_meta_val_str(self.model, architecture.value + b".attention.causal", causal, 64)
+        return causal.value != b"false"
 
     def tokenize(self, text: str, *, special: bool, add_bos: bool = False) -> list[int]:
         """`special`: the spelling of a control token becomes that token. `add_bos`: if the model wants one."""

@@ -56,7 +56,12 @@ class BlockAnswer(Answer):
     def __init__(self) -> None:
         self.blocks: list[Json] = []  # those that are closed
         self.first: Content | None = None  # of the block that is open
-        self.text = ""  # all that it has so far
+        self._parts: list[str] = []
+
+    @property
+    def text(self) -> str:
+        """All that the open block has so far."""
+        return "".join(self._parts)
 
     def whole(self, results: list[Result]) -> Json:
         (result,) = results
@@ -73,12 +78,12 @@ class BlockAnswer(Answer):
             block, events = self.closed(self.first)
             yield from events
             self.blocks.append(block)
-            self.first, self.text = None, ""
+            self.first, self._parts = None, []
         if not isinstance(event, Result):
             if not self.first:
                 self.first = event
                 yield from self.opened(event)
-            self.text += (more := event.arguments if isinstance(event, ToolCallPart) else event.text)
+            self._parts.append(more := event.arguments if isinstance(event, ToolCallPart) else event.text)
             yield self.delta(self.first, more)
 
     def frame(self, value: Json) -> str:

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -24,8 +24,8 @@ from sfi_gguf.server.settings import Settings
 
 
 class _Delivery(Response, ABC):
-    def __init__(self, job: Job, plan: Plan, settings: Settings) -> None:
-        self._job, self._plan, self._settings = job, plan, settings
+    def __init__(self, job: Job, plan: Plan, settings: Settings, on_end: Callable[[], object]) -> None:
+        self._job, self._plan, self._settings, self._on_end = job, plan, settings, on_end
         # Not Response.__init__, which would promise an empty body. The second header keeps nginx from buffering.
         self.status_code, self.background = 200, None
         self.media_type = plan.stream.media_type if plan.stream else "application/json"
@@ -42,6 +42,7 @@ class _Delivery(Response, ABC):
         finally:
             watcher.cancel()
             self._job.stop(client_gone())
+            self._on_end()
 
     @abstractmethod
     async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> Done | ApiError: ...

@@ -87,7 +87,7 @@ class Job:
 class Jobs:
     """For the event loop's thread only."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: Callable[[], int]) -> None:
         self._capacity = capacity
         self._all: list[Job] = []
         self._closed = False
@@ -99,7 +99,7 @@ class Jobs:
     def add(self, work: Work) -> Job:
         if self._closed:
             raise shutting_down()
-        if len(self) >= self._capacity:
+        if len(self) >= self._capacity():
             message = "The server's queue is full. Try again later, or start it with a larger --queue."
             raise ApiError(429, "queue_full", message, headers=RETRY_AFTER)
         self._all.append(job := Job(work))

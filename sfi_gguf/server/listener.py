@@ -8,12 +8,10 @@ import socket
 
 import uvicorn
 
-from sfi_gguf.chat.model import Model
-from sfi_gguf.engine.embedding import Embedder
 from sfi_gguf.errors import InputError
 from sfi_gguf.server.app import create_app
 from sfi_gguf.server.jobs import Jobs
-from sfi_gguf.server.service import Service
+from sfi_gguf.server.models import Models
 from sfi_gguf.server.settings import Settings
 
 # Left alone, the system would buffer megabytes: ten minutes of a reply that its client has stopped reading.
@@ -46,17 +44,15 @@ def _is_loopback(address: str) -> bool:
 
 
 class Server:
-    """Serves `model` on a socket from `listen`. The models stay the caller's to close."""
+    """Serves `models` on a socket from `listen`. They stay the caller's to close."""
 
-    def __init__(
-        self, model: Model, listener: socket.socket, settings: Settings, *, embedder: Embedder | None = None
-    ) -> None:
+    def __init__(self, models: Models, listener: socket.socket) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         self._listener = listener
-        jobs = Jobs(model.parallel + settings.queue)
+        jobs = Jobs(lambda: models.n_parallel + models.settings.queue)
         config = uvicorn.Config(
-            create_app(Service(model, settings, embedder), jobs, _is_loopback(host)),
+            create_app(models, jobs, _is_loopback(host)),
             lifespan="off",
             ws="none",
             proxy_headers=False,
@@ -66,7 +62,7 @@ class Server:
             timeout_keep_alive=120,  # longer than clients keep an idle connection, so that they close it first
             timeout_graceful_shutdown=2,
         )
-        self._uvicorn = _Uvicorn(config, jobs)
+        self._uvicorn = _Uvicorn(config, jobs, models)
 
     def run(self) -> None:
         """Until `stop`. On the main thread also until SIGINT or SIGTERM, which is raised again once it has stopped."""
@@ -78,10 +74,11 @@ class Server:
 
 
 class _Uvicorn(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, jobs: Jobs) -> None:
+    def __init__(self, config: uvicorn.Config, jobs: Jobs, models: Models) -> None:
         super().__init__(config)
-        self._jobs = jobs
+        self._jobs, self._models = jobs, models
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._jobs.close()  # or uvicorn would wait for replies that may take minutes
+        self._models.refuse_more()
         await super().shutdown(sockets)

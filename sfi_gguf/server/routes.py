@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -21,9 +21,21 @@ class Body(BaseModel):
 
     lacking: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
 
+    model: str | None = Field(None, description="A name from /v1/models. Any other is the command line's model.")
+
+    def seconds_to_keep(self) -> float | None:
+        """For how long the model stays loaded after this request, if it says."""
+        return None
+
+    def only_unloads(self) -> Json | None:
+        """The answer, but for its model's name, if all that it asks is that."""
+        return None
+
 
 class Route(NamedTuple):
     """`handle` runs off the event loop. It takes the body as its `takes`, or else the path's parameters.
+
+    Before those it takes the `Service` of the model that the request names, if it `needs` one of some kind.
 
     A path that starts with /v1 is served without that too.
     """
@@ -32,6 +44,7 @@ class Route(NamedTuple):
     path: str
     handle: Callable[..., Json | Plan]
     takes: type[Body] | None = None
+    needs: Literal["chat", "embedding"] | None = "chat"
 
 
 def parse(kind: type[Body], body: Json, ignored: Collection[str]) -> Body:

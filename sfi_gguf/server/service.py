@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,10 +18,10 @@ from sfi_gguf.chat.options import checked
 from sfi_gguf.chat.prompt.infill import can_infill, infill_tokens
 from sfi_gguf.chat.prompt.template import Prompt
 from sfi_gguf.chat.reply import Reply
-from sfi_gguf.engine.embedding import Embedder
+from sfi_gguf.engine.embedding import unit
 from sfi_gguf.errors import InputError
 from sfi_gguf.server.answers import Answer, Json
-from sfi_gguf.server.errors import ApiError, invalid, log, shutting_down
+from sfi_gguf.server.errors import invalid, log, shutting_down
 from sfi_gguf.server.jobs import Done, Job, Updates, Work
 from sfi_gguf.server.settings import Settings
 from sfi_gguf.threads import to_thread
@@ -56,16 +54,20 @@ class Plan:
 
 
 class Service:
-    """Its methods may block, so they are not for the event loop."""
+    """One loaded model. Its methods may block, so they are not for the event loop."""
 
-    def __init__(self, model: Model, settings: Settings, embedder: Embedder | None) -> None:
-        self.model, self.settings, self.embedder = model, settings, embedder
-        self.name = model.path.stem if Path(model.name).is_absolute() else model.name
-        self.started = int(time.time())
+    def __init__(self, name: str, model: Model, settings: Settings) -> None:
+        self.name, self.model, self.settings = name, model, settings
         self._responder = responder_of(model)
         self._scheduler = self._responder.scheduler
         self.template = self._responder.template
         self.can_infill = self._scheduler.call(partial(can_infill, self._responder.weights))
+        self.has_own_gpu = self._responder.pool.capacity.has_own_gpu
+
+    def count_bytes(self) -> int:
+        """The RAM that it has now."""
+        pool = self._responder.pool
+        return pool.capacity.fixed_bytes + pool.capacity.ram_for([slot.shape for slot in pool.slots.all.copy()])
 
     def reply(self, ask: Ask, answer: Answer, *, stream: bool) -> Plan:
         if ask.n * len(ask.prompts or "1") > MAX_REPLIES:
@@ -106,8 +108,7 @@ class Service:
         self, texts: Sequence[str], width: int | None, whole: Callable[[Vectors, int], Json], *, truncate: bool = False
     ) -> Plan:
         """`whole` takes vectors of length 1, and the number of tokens."""
-        if (embedder := self.embedder) is None:
-            raise ApiError(400, "no_embedding_model", "Start the server with --embedding-model to get embeddings.")
+        embedder = self._responder.embedder
         if len(texts) > MAX_INPUTS:
             raise invalid("input", f"it may have at most {MAX_INPUTS} texts")
         if width is not None and not 0 < width <= embedder.width:
@@ -116,8 +117,10 @@ class Service:
         async def work(job: Job) -> Updates:
             vectors, n_tokens, n_cut = [], 0, 0
             for text in texts:
-                vector, n, is_cut = await to_thread(embedder.embed, text, truncate=truncate)
-                vectors.append(vector[:width] / (np.linalg.norm(vector[:width]) or np.float32(1)))
+                vector, n, is_cut = await to_thread(
+                    self._scheduler.call, partial(embedder.embed, text, truncate=truncate)
+                )
+                vectors.append(unit(vector[:width]))
                 n_tokens, n_cut = n_tokens + n, n_cut + is_cut
             if n_cut:
                 limit = f"{embedder.n_ctx:,}"

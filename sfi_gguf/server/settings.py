@@ -21,6 +21,7 @@ class Settings:
         ignored: Request fields to drop, where they would be refused.
         queue: The requests that may wait behind those that run.
         defaults: The options of a reply where its request gives none.
+        keep_alive: Seconds after which an idle model is unloaded. By default that of the command line never is.
         status_seconds: How long the HTTP status is held back for a request whose prompt is not yet accepted.
             Proxies commonly give up after 60.
         heartbeat_seconds: The longest silence after that.
@@ -35,6 +36,7 @@ class Settings:
     ignored: Collection[str] = ()
     queue: int = 16
     defaults: Options = field(default_factory=Options)
+    keep_alive: float | None = None
     status_seconds: float = 45
     heartbeat_seconds: float = 10
     stall_seconds: float = 30

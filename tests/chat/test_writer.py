@@ -96,6 +96,30 @@ def test_a_cut_reply_has_no_unfinished_call(scripted, unstreamed, name, reply, p
         assert "get_" not in cut[1]
 
 
+@pytest.mark.parametrize(("name", "reply", "parts"), [each for each in REPLIES if each[2]], ids=lambda _: "")
+def test_the_parser_sees_little_of_a_long_reply_and_splits_it_the_same(scripted, monkeypatch, name, reply, parts):
+    def lengthened(text):
+        return text.replace("大", "大 so x < y.\n" * 150 + "Yes").replace("Wait.", "Wait, and [see].\n" * 150 + "Go.")
+
+    def parse(writer, request):
+        if request["mode"] == "growing":
+            seen.append(request["length"] - sum(stop - start for start, stop, _ in request["cuts"]))
+        return real(writer, request)
+
+    seen, real = [], native.parse
+    monkeypatch.setattr(native, "parse", parse)
+    monkeypatch.setattr(splitter, "KEPT", 64)
+    pieces = scripted(name).feed(lengthened(reply), tools=TOOLS)
+    assert joined(pieces) == (lengthened(parts[0]), lengthened(parts[1]), parts[2])
+    assert max(seen) < 900
+    assert max((len(piece.text) for piece in pieces if type(piece) is not ToolCall), default=0) < 40  # it was streamed
+
+
+def test_a_long_reply_that_then_breaks_its_format_loses_no_text(scripted):
+    reply = "So it goes. " * 400 + '<tool_call>\n{"name": "rm", "arguments": {}}\n</tool_call> and so on, for a while.'
+    assert joined(scripted(QWEN3).feed(reply, tools=TOOLS)) == ("", reply, [])
+
+
 def from_parts(pieces):
     """The calls whose parts are whole JSON, each as (id, name, arguments). Nothing comes among one call's parts."""
     calls = []

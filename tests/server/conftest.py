@@ -1,12 +1,10 @@
 import json
-from contextlib import closing
 
 import pytest
 from server_tools import CALLS, serving
 from wired_models import write_marker_model, write_script_model
 
 from sfi_gguf import Model
-from sfi_gguf.engine.embedding import Embedder
 
 # The marker model as an embedding model, and with <unk>, <|im_start|> and a byte to fill in the middle with.
 EXTRAS = {"llama.pooling_type": 1} | {
@@ -28,7 +26,7 @@ def marker_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def marker(marker_model):
-    with closing(Embedder(marker_model.path, 1)) as embedder, serving(marker_model, embedder) as server:
+    with serving(marker_model, marker_model) as server:
         yield server
 
 

@@ -15,9 +15,8 @@ from pydantic import TypeAdapter
 from server_tools import CALLS, CHAT, CITY, TEXT, TOOLS, Spy, events_of, serving, user
 from wired_models import MARKERS
 
-from sfi_gguf import Model, ModelError
+from sfi_gguf import Model
 from sfi_gguf.engine import kv_file
-from sfi_gguf.engine.embedding import Embedder
 from sfi_gguf.server.protocols import store
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
@@ -233,7 +232,7 @@ def test_ollamas_other_routes(marker, agent):
         client.generate("any", A, options={"temperature": -1})
 
 
-def test_embeddings(marker, agent, tiny):
+def test_embeddings(marker, agent):
     vectors = np.array([item.embedding for item in gpt(marker).embeddings.create(model="any", input=[A, B, A]).data])
     assert np.allclose(np.diag(similar := vectors @ vectors.T), 1) and similar[0, 2] > 0.999 > similar[0, 1]
     client = ollama.Client(marker.url)
@@ -244,14 +243,12 @@ def test_embeddings(marker, agent, tiny):
     assert marker.ask("/v1/embeddings", {"input": "a" * 9000}).refusal == (400, "context_length_exceeded")
     assert "check_embedding_ctx_length" in marker.ask("/v1/embeddings", {"input": [[1]]}).json["error"]["message"]
     assert agent.ask("/v1/embeddings", {"input": "a"}).refusal == (400, "no_embedding_model")
-    with pytest.raises(ModelError, match="not an embedding model"):
-        Embedder(tiny(), 1)
 
 
 def test_an_input_is_cut_only_as_truncate_says_and_the_log_tells(marker, caplog):
     assert marker.ask("/api/embed", {"input": [A, "a" * 2040]}).status == 200
     refusal = marker.ask("/api/embed", {"input": "a" * 3000, "truncate": False})
-    assert (refusal.status, "the server embeds at most 2,048" in refusal.json["error"]) == (400, True)
+    assert (refusal.status, "the model embeds at most 2,048" in refusal.json["error"]) == (400, True)
     assert "cut" not in caplog.text
     assert marker.ask("/api/embed", {"input": ["a" * 3000, A, "b" * 3000]}).status == 200
     assert marker.ask("/api/embeddings", {"prompt": "a" * 3000}).status == 200

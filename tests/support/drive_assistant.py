@@ -13,6 +13,7 @@ windows = []  # Tcl aborts if a worker thread happens to collect a closed one
 
 def open_window(*arguments, **options):
     windows.append(Assistant(*arguments, **options))
+    windows[-1].update()  # as mainloop would, or Tk runs this one's first events after it has closed
     return windows[-1]
 
 

@@ -11,7 +11,7 @@ import time
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
-from sfi_gguf.server import Server, Settings, listen
+from sfi_gguf.server import Models, Offer, Server, Settings, listen
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -120,11 +120,14 @@ class Spy:
 
 
 @contextmanager
-def serving(model, embedder=None, **settings):
+def serving(model, embedder=None, listed=list, **settings):
     """In a thread of this process. Replies are greedy unless a request says otherwise."""
     settings = Settings(port=0, **{"defaults": {"temperature": 0}, **settings})
-    with listen(settings) as listener:
-        server, client = Server(model, listener, settings, embedder=embedder), Client(listener.getsockname()[1])
+    own = [each and Offer.of(each) for each in (model, embedder)]
+    with listen(settings) as listener, closing(Models(settings, *own, listed)) as models:
+        for offer in filter(None, own):
+            models.load(offer)
+        server, client = Server(models, listener), Client(listener.getsockname()[1])
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         client.stop = server.stop
@@ -141,7 +144,8 @@ def serving(model, embedder=None, **settings):
 def serve_command(model_path, folder, *flags, **environment):
     """`sfi-gguf serve` in a process of its own. The client also has `process` and `log`, the path of its output."""
     log = folder / "serve.log"
-    command = [sys.executable, "-m", "sfi_gguf", "serve", model_path, "--port", "0", "-t", "1", "--temp", "0", *flags]
+    command = [sys.executable, "-m", "sfi_gguf", "serve", *filter(None, [model_path]), "--port", "0", "-t", "1"]
+    command += ["--temp", "0", *flags]
     environment = {**os.environ, "SFI_GGUF_CACHE": str(folder), "SFI_GGUF_API_KEY": "", **environment}
     with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as process:
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import secrets
 import time
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,7 +13,9 @@ from sfi_gguf.chat.events import Piece, Reasoning, Text, ToolCall
 from sfi_gguf.chat.output.calls import Calls, Found, is_valid
 from sfi_gguf.chat.output.text import Chunk
 
-# Upstream's parser starts from the beginning each time. So past SHORT bytes it rests for REST times what it took.
+# Upstream's parser starts from the beginning each time. So the middle of a long text or reasoning is cut out of what it
+# sees. A call's arguments cannot be: past SHORT bytes of those, it rests for REST times what it took.
+KEPT = 256  # bytes at the end, which may yet turn out to be a marker
 SHORT = 2_000
 REST = 60
 PATIENCE = 16  # chunks for which a reply may fail to parse, as it can in the middle of a marker
@@ -23,6 +27,12 @@ class _Parse(NamedTuple):
     calls: Found = ()
     end: int = 0  # the byte after the last text or reasoning
     reasoning_end: int = 0
+
+
+class _Cut(NamedTuple):
+    start: int
+    stop: int
+    mark: str  # what the parser sees in its place
 
 
 class Splitter:
@@ -40,7 +50,9 @@ class Splitter:
         self._reply = bytearray()
         self._lengths = [0]  # of the reply, after each chunk
         self._unsent: list[Chunk] = []
-        self._shown = _Parse()
+        self._shown = _Parse()  # with the marks of `_cuts`
+        self._cuts: list[_Cut] = []
+        self._next_cut = 4 * KEPT
         self._n_parsed = 0  # chunks, when the reply last parsed
         self._next_parse = 0.0
         self._broken = False
@@ -65,22 +77,30 @@ class Splitter:
             self._lengths.append(len(self._reply))
         if any(self._reply.find(stop, max(n_old - len(stop) + 1, 0)) >= 0 for stop in self._stops):
             self._due = len(self._reply)
-        if len(self._reply) > SHORT and not self._due and time.monotonic() < self._next_parse:
+        n_seen = len(self._reply) - sum(cut.stop - cut.start for cut in self._cuts)
+        if n_seen > SHORT and not self._due and time.monotonic() < self._next_parse:
             return []
         start = time.thread_time()
         parse = self._parse("growing")
+        if self._cuts and not (parse and self._keeps_cuts(parse)):
+            self._mend_cuts()
+            parse = self._parse("growing")
         self._next_parse = time.monotonic() + REST * (time.thread_time() - start)
         if parse:
             self._n_parsed = len(self._lengths) - 1
             if parse.end >= self._due or parse.calls:
                 self._due = 0
-            return [*self._show(parse), *self._calls.grow(parse.calls)]
+            pieces = [*self._show(parse), *self._calls.grow(parse.calls)]
+            if len(self._reply) >= self._next_cut:
+                self._cut(parse)
+            return pieces
         earlier = self._lengths[max(self._n_parsed, len(self._lengths) - 1 - PATIENCE)]
         return [] if earlier == self._lengths[self._n_parsed] or self._parse("growing", earlier) else self._give_up()
 
     def finish(self, complete: bool) -> list[Piece]:
         if self._broken:
             return [*self._before_break]
+        self._mend_cuts()
         parse = self._parse("ended")
         if not parse:
             return [*self._give_up(), *self._before_break]
@@ -97,7 +117,8 @@ class Splitter:
 
     def _parse(self, mode: str, length: int | None = None) -> _Parse | None:
         add, self._unsent = [chunk._asdict() for chunk in self._unsent], []
-        request = {"add": add, "mode": mode, "length": len(self._reply) if length is None else length}
+        length = len(self._reply) if length is None else length
+        request = {"add": add, "mode": mode, "length": length, "cuts": self._cuts}
         try:
             answer = native.parse(self._writer, request)
         except native.NativeError:  # nested too deep
@@ -107,6 +128,33 @@ class Splitter:
         # Line breaks after the tags of reasoning are no part of what follows. The first may be the prompt's own.
         text = answer["text"].lstrip("\n") if self._reasoning_tags else answer["text"]
         return _Parse(text, answer["reasoning"].lstrip("\n"), answer["calls"], answer["end"], answer["reasoning_end"])
+
+    def _cut(self, parse: _Parse) -> None:
+        """Makes the last cut longer, or else a new one, if the reply then parses just as it did."""
+        cuts, whole, n_bytes = self._cuts, self._uncut(parse), len(self._reply)
+        start, stop = (self._lengths[bisect_left(self._lengths, n_bytes - n * KEPT)] for n in (3, 1))
+        trials = [[*cuts[:-1], cut._replace(stop=stop)] for cut in cuts[-1:]]
+        trials += [[*cuts, _Cut(start, stop, secrets.token_hex(12))]] * (stop - start > KEPT)
+        for trial in trials if parse[:2] == self._shown[:2] and not parse.calls else ():
+            self._cuts = trial
+            shorter = self._parse("growing") or _Parse()
+            if trial[-1].mark in shorter.text + shorter.reasoning and self._uncut(shorter) == whole:
+                self._shown, self._next_cut = shorter, n_bytes + 2 * KEPT
+                return
+        self._cuts, self._next_cut = cuts, n_bytes + max(2 * KEPT, (n_bytes - (cuts[-1].stop if cuts else 0)) // 2)
+
+    def _keeps_cuts(self, parse: _Parse) -> bool:
+        """Whether each mark is still in what has been shown. What came after it may have made it part of a call."""
+        return parse.text.startswith(self._shown.text) and parse.reasoning.startswith(self._shown.reasoning)
+
+    def _uncut(self, parse: _Parse) -> _Parse:
+        for start, stop, mark in self._cuts:
+            part = self._reply[start:stop].decode()
+            parse = parse._replace(text=parse.text.replace(mark, part), reasoning=parse.reasoning.replace(mark, part))
+        return parse
+
+    def _mend_cuts(self) -> None:
+        self._shown, self._cuts = self._uncut(self._shown), []
 
     def _show(self, parse: _Parse) -> list[Piece]:
         """What `parse` adds to what has been shown."""

@@ -1,12 +1,15 @@
 """The chat's commands about attachments and sources."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
 
 from sfi_gguf.chat.document import Document, read_files
 from sfi_gguf.cli.repl import paths, transcript
 from sfi_gguf.cli.repl.session import Session
 from sfi_gguf.cli.terminal import note, printable, tell
 from sfi_gguf.errors import InputError
+
+_WORTH_SAYING = 100  # tokens to read
 
 
 def read(session: Session, argument: str) -> None:
@@ -43,8 +46,11 @@ def list_files(session: Session, argument: str) -> None:
     if argument.lower() == "clear":
         session.drop_documents()
         return note("no file goes with your next message")
+    verb, _, name = argument.partition(" ")
+    if verb.lower() == "drop" and name:
+        return _drop(session, paths.one(name.strip()))
     if argument:
-        raise InputError("write /files, or /files clear")
+        raise InputError("write /files, /files drop NAME, or /files clear")
     count = session.conversation.model.count_tokens
     listed = [(each, "") for each in session.conversation_documents()]
     listed += [(each, " (with your next message)") for each in session.documents]
@@ -53,9 +59,15 @@ def list_files(session: Session, argument: str) -> None:
     return None if listed else note("there are no files; /read or @path attaches one")
 
 
+def reload(session: Session, _: str) -> None:
+    if not (changed := session.reload()):
+        return note("no attached file has changed on disk")
+    return note(f"took the new text of {transcript.names(changed)}{_to_read(session)}; /regen answers again")
+
+
 def show_sources(session: Session, _: str) -> None:
     if not session.sources:
-        raise InputError("there are no sources; a reply about a file has them, where SFI runs on the CPU")
+        raise InputError("there are no sources; a reply about a file has them, where SFI runs")
     note("where the model looked, which is no proof that it is right")
     for source in session.sources:
         tell("")
@@ -65,4 +77,32 @@ def show_sources(session: Session, _: str) -> None:
 
 
 def _attach(session: Session, names: list[str]) -> None:
-    announce(session.attach(read_files(names, encoding=session.encoding, exclude=session.exclude)))
+    named = read_files(names, encoding=session.encoding, exclude=session.exclude)
+    had = {each.origin.path: each for each in session.conversation_documents() if each.origin}
+    again = {each: had[each.origin.path] for each in named if each.origin and each.origin.path in had}
+    for is_same, remark in (
+        (True, "in the chat already, and unchanged"),
+        (False, "changed, so the chat gets the new text"),
+    ):
+        if some := [new for new, old in again.items() if (new.text == old.text) == is_same]:
+            note(f"{transcript.names(some)}: {remark}")
+    announce([each for each in session.attach(named) if each not in again])
+
+
+def _drop(session: Session, name: str) -> None:
+    """By the name that /files shows, or by its end, or all of a folder's."""
+    every, wanted = [*session.conversation_documents(), *session.documents], PurePath(name).parts
+    found = [each for each in every if each.name == name]
+    found = found or [each for each in every if wanted and PurePath(each.name).parts[: len(wanted)] == wanted]
+    by_end = [each for each in every if wanted and PurePath(each.name).parts[-len(wanted) :] == wanted]
+    if not found and len({each.name for each in by_end}) > 1:
+        raise InputError(f"{name:.80} could be {transcript.names(by_end)}; give its whole name")
+    if not (found := found or by_end):
+        raise InputError(f"no file {name:.80} is attached; /files lists them")
+    session.remove_documents(found)
+    note(f"removed {transcript.names(found)}{_to_read(session)}")
+
+
+def _to_read(session: Session) -> str:
+    left = session.backlog()
+    return f"; the next reply first reads {left}" if left and left.n_tokens >= _WORTH_SAYING else ""

@@ -11,6 +11,7 @@ import secrets
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from sfi_gguf.chat import storage
 from sfi_gguf.chat.conversation import Conversation, forget_cached, save_kv, texts_in
@@ -31,6 +32,7 @@ class Keeper:
         self._once = once and not args.resume
         self._with_kv = not args.no_cache and not self._once
         self._warned = False
+        self.options: dict[str, Any] = {}  # that /set and /think have changed
         self._seen: list[Message] | None = None  # what this run knows to be in its chat's file
         self.restart()
 
@@ -58,6 +60,13 @@ class Keeper:
                 self._save(conversation, in_place=self._seen is None)
         except (OSError, StateError) as error:
             self._warn(f"--continue will not find this chat: {error}")
+
+    def change_option(self, name: str, value: object) -> None:
+        self.options[name] = value
+        if self._seen is not None:
+            with suppress(OSError, recent.Busy), recent.lock():
+                if self._path.exists():
+                    recent.save_flags(self._path, self._args, self.options)
 
     def forget(self, texts: set[str], conversation: Conversation) -> None:
         """For texts that the user has deleted from elsewhere than this chat's file."""
@@ -92,7 +101,7 @@ class Keeper:
         texts = texts_in(conversation)
         if deleted := self._texts - texts:  # first, so that after a kill the text is still there to delete
             forget_cached(conversation, traces.forget(deleted, staying=texts, chat=self._path))
-        recent.save_flags(self._path, self._args)
+        recent.save_flags(self._path, self._args, self.options)
         conversation.save(self._path, kv=False)
         self._seen, self._texts, self.has_saved = copy.deepcopy(conversation.messages), texts, True
         for other in recent.chats() if self._once else ():

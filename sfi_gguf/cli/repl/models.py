@@ -1,10 +1,11 @@
 """The model of a chat, which /model can change."""
 
 import argparse
+import copy
 import os
 import re
 
-from sfi_gguf.cli.model_options import open_model
+from sfi_gguf.cli.model_options import OWN_FLAGS, open_model
 from sfi_gguf.cli.repl.recent import MODEL_FLAGS
 from sfi_gguf.cli.terminal import download_bar, note
 from sfi_gguf.models import find_local, local_models, resolve
@@ -24,24 +25,30 @@ def in_full(name: str) -> str:
 
 class Models:
     def __init__(self, args: argparse.Namespace, name: str | None) -> None:
-        self._args = args
+        self.args = args
         self._sfi = SfiConfig() if args.attention == "dense" else None  # so that /attention can switch
         self.current = open_model(args, name, sfi=self._sfi)
 
-    def switch(self, name: str) -> None:
-        """The old one goes first, since the new one's context is sized by the free memory. So do its flags."""
-        name = in_full(name)
+    def switch(self, name: str) -> argparse.Namespace:
+        """The old one goes first, since the new one's context is sized by the free memory. So do its flags.
+
+        Returns the flags as they were.
+        """
+        args, before = self.args, copy.copy(self.args)
+        defaults = args.settings.by_command.get(args.command, {})
+        new = argparse.Namespace(**vars(args) | args.before_preset)
+        vars(new).update({flag: defaults.get(flag) for flag in MODEL_FLAGS} | dict.fromkeys(OWN_FLAGS))
+        name = in_full(args.settings.take(name, new))
         with download_bar() as on_download:
             resolve(name, on_download)
-        flags = {flag: getattr(self._args, flag) for flag in MODEL_FLAGS}
         self.current.close()
-        vars(self._args).update(dict.fromkeys(flags))
         try:
-            self.current = open_model(self._args, name, sfi=self._sfi)
+            self.current = open_model(new, name, sfi=self._sfi)
         except BaseException:
-            vars(self._args).update(flags)
-            self.current = open_model(self._args, self.current.name, sfi=self._sfi)
+            self.current = open_model(args, self.current.name, sfi=self._sfi)
             raise
+        vars(args).update(vars(new))
+        return before
 
     def close(self) -> None:
         self.current.close()

@@ -5,9 +5,10 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from filelock import Timeout
@@ -15,6 +16,7 @@ from filelock import Timeout
 from sfi_gguf.atomic import locked, temporary_for, write_atomic
 from sfi_gguf.chat import storage
 from sfi_gguf.chat.attachments import Attachments
+from sfi_gguf.chat.options import NUMBERS, checked
 from sfi_gguf.cli.terminal import shortened
 from sfi_gguf.errors import InputError, SfiError, StateError
 from sfi_gguf.models import cache_folder, find_local
@@ -30,7 +32,10 @@ MODEL_FLAGS = {
     "rope_scale": float,
     "yarn_orig_ctx": int,
     "chat_template_file": str,
+    "lora": str,
+    "lora_scale": float,
 }
+_SETTABLE = (*NUMBERS, "reasoning")
 
 
 class Busy(StateError):
@@ -139,21 +144,40 @@ def saved_path(name: str) -> Path:
 
 
 def restore_flags(chat: Path, args: argparse.Namespace) -> None:
-    """Fills in those of the chat's flags that were not given again."""
-    if chat.parent.parent not in folders():
-        return
+    """Gives `args` the chat's preset and flags, but for those that were given again. They beat the settings."""
+    flags = _flags_of(chat)
+    if not args.preset and isinstance(preset := flags.get("preset"), str) and preset in args.settings.presets:
+        args.settings.take(preset, args, args.given)
+        has_new_preset = False
+    else:
+        has_new_preset = args.preset not in (None, flags.get("preset"))
+    for name, kind in () if has_new_preset else MODEL_FLAGS.items():
+        if name not in args.given and isinstance(flags.get(name), kind):
+            setattr(args, name, flags[name])
+
+
+def kept_options(chat: Path) -> dict[str, Any]:
+    """What /set and /think changed in it. None stands for the model's default."""
+    with suppress(InputError, AttributeError):
+        options = {name: value for name, value in _flags_of(chat).get("options", {}).items() if name in _SETTABLE}
+        checked(options)
+        return options
+    return {}
+
+
+def save_flags(chat: Path, args: argparse.Namespace, options: Mapping[str, Any]) -> None:
+    flags = {name: getattr(args, name) for name in (*MODEL_FLAGS, "preset")}
+    for name in ("chat_template_file", "lora"):
+        if flags[name] and os.path.exists(flags[name]):  # noqa: PTH110
+            flags[name] = str(Path(flags[name]).absolute())
+    write_atomic(chat.with_name(_FLAGS), json.dumps(flags | {"options": options}).encode())
+
+
+def _flags_of(chat: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
-        flags = dict(json.loads(chat.with_name(_FLAGS).read_bytes()))
-        for name, kind in MODEL_FLAGS.items():
-            if getattr(args, name) is None and isinstance(flags.get(name), kind):
-                setattr(args, name, flags[name])
-
-
-def save_flags(chat: Path, args: argparse.Namespace) -> None:
-    flags = {name: getattr(args, name) for name in MODEL_FLAGS}
-    if template := args.chat_template_file:
-        flags["chat_template_file"] = str(Path(template).absolute())
-    write_atomic(chat.with_name(_FLAGS), json.dumps(flags).encode())
+        if chat.parent.parent in folders():
+            return dict(json.loads(chat.with_name(_FLAGS).read_bytes()))
+    return {}
 
 
 def path_of(name: str, *, once: bool) -> Path:

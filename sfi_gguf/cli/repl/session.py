@@ -2,23 +2,28 @@
 
 import os
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from sfi_gguf.chat.conversation import Conversation, coverages, take_over
+from sfi_gguf.chat.conversation import Conversation, backlog, coverages, replace_documents, take_over
 from sfi_gguf.chat.document import Document
-from sfi_gguf.chat.events import Result, Source
-from sfi_gguf.chat.options import Options
-from sfi_gguf.chat.pace import SKIM_TOKENS
+from sfi_gguf.chat.events import Message, Result, Source
+from sfi_gguf.chat.options import Options, checked
+from sfi_gguf.chat.pace import SKIM_TOKENS, Backlog
 from sfi_gguf.chat.reply import Reply
+from sfi_gguf.cli.model_options import reply_options, system_message
+from sfi_gguf.cli.repl import recent, transcript
 from sfi_gguf.cli.repl.background import Background
+from sfi_gguf.cli.repl.changes import Changes
 from sfi_gguf.cli.repl.keeper import Keeper
 from sfi_gguf.cli.repl.models import Models
-from sfi_gguf.cli.repl.turn import ReadingBar, ask_for_way, show_reply
-from sfi_gguf.cli.terminal import note
+from sfi_gguf.cli.repl.turn import ReadingBar, ask_for_way, confirm, show_reply
+from sfi_gguf.cli.terminal import note, warn
 from sfi_gguf.errors import ContextError, FilesTooLong, InputError
+
+_WORTH_ASKING = 10  # seconds
 
 
 class Session:
@@ -32,6 +37,7 @@ class Session:
         stock: bool,
         encoding: str | None,
         exclude: list[str],
+        quiet: bool = False,
     ) -> None:
         self.conversation = Conversation(models.current, **options)
         self.encoding, self.exclude = encoding, exclude
@@ -41,7 +47,8 @@ class Session:
         self.keeper = keeper
         self.stock = stock
         self.was_stopped = False  # whether Ctrl-C ended the last reply
-        self._plain = plain
+        self._plain, self._quiet = plain, quiet
+        self._changes = Changes(encoding)
         self._seed = 0
         self._last: Result | None = None
         self._last_was_dense = False
@@ -74,8 +81,38 @@ class Session:
         """To the next message. Returns those that are new to it."""
         pending = set(self.documents)
         new = [document for document in documents if document not in pending]
-        self.documents += new
+        paths = {each.origin.path for each in new if each.origin}
+        self.documents = [*(old for old in self.documents if not (old.origin and old.origin.path in paths)), *new]
         return new
+
+    def reload(self) -> list[Document]:
+        """Takes the new text of the files that have changed, and returns them.
+
+        The chat is saved with its next reply, for until then its saved KV has all that comes before the change.
+        """
+        changes = self._changes.among([*self.conversation_documents(), *self.documents])
+        self.documents = [changes.get(each, each) for each in self.documents]
+        replace_documents(self.conversation, changes)
+        return list(changes)
+
+    def remove_documents(self, unwanted: Collection[Document]) -> None:
+        pending, self.documents = self.documents, [each for each in self.documents if each not in unwanted]
+        if not set(unwanted).isdisjoint(self.conversation_documents()):
+            replace_documents(self.conversation, dict.fromkeys(unwanted))
+            self._last = None
+            self.keep()
+        self.forget({each.text for each in pending if each in unwanted})
+
+    def backlog(self) -> Backlog | None:
+        return backlog(self.conversation, self.conversation.messages, self.options)
+
+    def set_option(self, name: str, value: object) -> None:
+        """As the user's own choice, which is kept with the chat. None is the model's default."""
+        options: Any = self.options
+        options.pop(name, None)
+        options.update(checked({name: value}))
+        if self.keeper:
+            self.keeper.change_option(name, value)
 
     def drop_documents(self) -> None:
         """Those for the next message. A reading that was stopped has left them in the prompt cache."""
@@ -83,11 +120,15 @@ class Session:
         self.forget({document.text for document in dropped})
 
     def set_system(self, text: str) -> None:
-        messages = self.conversation.messages
-        n_old = int(bool(messages) and messages[0]["role"] == "system")
-        messages[:n_old] = [{"role": "system", "content": text}] if text else []
+        self.conversation.messages[:] = self._with_system(text)
+
+    def change_reasoning(self, on: bool) -> None:
+        if self._accepts(self.conversation.messages, self.options | {"reasoning": on}):
+            self.set_option("reasoning", on)
 
     def change_system(self, text: str) -> None:
+        if not self._accepts(self._with_system(text), self.options):
+            return
         old = self.system
         self.set_system(text)
         if (self.keeper and self.keeper.has_saved) or any(m["role"] == "user" for m in self.conversation.messages):
@@ -109,7 +150,8 @@ class Session:
             result = self._run(
                 lambda bar: self.conversation.stream(
                     text, files=self.documents, on_progress=bar, seed=seed, skim=self._skims(self.documents)
-                )
+                ),
+                self.documents,
             )
         except ContextError:
             self.documents = []  # or no message would ever fit
@@ -165,7 +207,8 @@ class Session:
         if self.keeper:
             self.keeper.restart()
 
-    def load(self, path: Path) -> None:
+    def load(self, path: Path, given: Options | None = None) -> None:
+        """`given` are options that beat those which were kept with it."""
         options: Options = {**self.options, "tool_choice": "none"}  # a program's chat may have tools, but we run none
         options.pop("tools", None)
         options.pop("overflow", None)  # so that the chat brings its own
@@ -175,18 +218,27 @@ class Session:
         self._last = None
         if self.keeper:
             self.keeper.reopen(path, self.conversation)
+        for name, value in recent.kept_options(path).items():
+            self.set_option(name, value if name not in (given or {}) else self.options.get(name))
 
     def switch_model(self, name: str) -> None:
         messages, documents = self.conversation.messages, self.conversation_documents()
         self._background.close()
         try:
-            self._models.switch(name)
+            before = self._models.switch(name)
         finally:
             if (model := self._models.current) is not self.conversation.model:
                 heir = Conversation(model, messages=messages, documents=documents, **self.options)
                 take_over(heir, self.conversation)
                 self.conversation = heir
                 self._last = None
+        args, options = self._models.args, cast(dict[str, Any], self.options)
+        if args.preset or before.preset:
+            for option in reply_options(before):
+                options.pop(option, None)
+            options |= reply_options(args)
+            if (system := system_message(args)) is not None or self.system == system_message(before):
+                self.set_system(system or "")
         if any(message["role"] == "user" for message in messages):
             self.keep()
 
@@ -215,6 +267,18 @@ class Session:
                 self.keeper.leave(self.conversation)
         self.conversation.close()
 
+    def _with_system(self, text: str) -> list[Message]:
+        messages = self.conversation.messages
+        n_old = int(bool(messages) and messages[0]["role"] == "system")
+        return ([{"role": "system", "content": text}] if text else []) + messages[n_old:]
+
+    def _accepts(self, messages: list[Message], options: Options) -> bool:
+        """Whether the user wants a change after which the chat has these. They are asked if it means a long wait."""
+        now = self.backlog()
+        if not (now and (then := backlog(self.conversation, messages, options))):
+            return True
+        return then.seconds - now.seconds < _WORTH_ASKING or confirm(f"this means reading the chat again: {then}")
+
     def _draw_seed(self) -> int:
         seed = self.options.get("seed")
         self._seed = random.randrange(2**31) if seed is None else seed
@@ -231,7 +295,19 @@ class Session:
             note("answers now come from the whole text")
         return self._reads_on or n_unread is None
 
-    def _run(self, start: Callable[[ReadingBar], Reply]) -> Result:
+    def _tell_changes(self, sent: Sequence[Document]) -> None:
+        again = {each.origin.path for each in sent if each.origin}
+        held = [each for each in self.conversation_documents() if not (each.origin and each.origin.path in again)]
+        if changed := list(self._changes.among([*held, *sent])):
+            verb = "has" if len(changed) == 1 else "have"
+            warn(f"{transcript.names(changed)} {verb} changed on disk; this reply is about the old text; see /reload")
+        if lost := self._changes.newly_lost(held):
+            note(
+                f"{transcript.names(lost)} can no longer be read from disk; the chat keeps the text, until /files drop"
+            )
+
+    def _run(self, start: Callable[[ReadingBar], Reply], sent: Sequence[Document] = ()) -> Result:
+        self._tell_changes(sent)
         try:
             return self._show(start)
         except FilesTooLong as error:
@@ -246,7 +322,9 @@ class Session:
         has_files, n_ctx = bool(self.documents or self.conversation_documents()), self.conversation.model.n_ctx
         bar = ReadingBar(offers_skim=has_files and self.options.get("overflow") == "drop")
         try:
-            result = show_reply(start(bar), bar, n_ctx, plain=self._plain, dense=dense, sources=has_files)
+            result = show_reply(
+                start(bar), bar, n_ctx, plain=self._plain, dense=dense, sources=has_files, quiet=self._quiet
+            )
         finally:  # also when the window closes in the middle of a reply
             if self.conversation.messages != before:
                 self.keep()

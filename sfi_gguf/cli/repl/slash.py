@@ -78,8 +78,8 @@ def _switch(argument: str, is_on: bool, on: str, off: str) -> bool:
 
 
 def _think(session: Session, argument: str) -> None:
-    on = session.options["reasoning"] = _switch(argument, session.options.get("reasoning") is not False, "on", "off")
-    note("reasoning is on, if the model has it" if on else "reasoning is off")
+    session.change_reasoning(_switch(argument, session.options.get("reasoning") is not False, "on", "off"))
+    note("reasoning is off" if session.options.get("reasoning") is False else "reasoning is on, if the model has it")
 
 
 def _attention(session: Session, argument: str) -> None:
@@ -117,13 +117,14 @@ def _set(session: Session, argument: str) -> None:
         raise InputError(f"write /set NAME VALUE, or /set NAME default, with one of {', '.join(NUMBERS)}")
     options: Any = session.options
     if value == "default" or (value == "-1" and NUMBERS[name][0] is int):
-        options.pop(name, None)
+        session.set_option(name, None)
     elif name:
         try:
             number = NUMBERS[name][0](value)
         except ValueError:
             number = value  # for `checked` to say what it should be
-        options.update(checked({name: number}))
+        checked({name: number})
+        session.set_option(name, number)
     given = [f"{name} {options[name]}" for name in NUMBERS if options.get(name) is not None]
     return note(", ".join(given) or "every setting is the model's default")
 
@@ -144,7 +145,10 @@ def _exit(_session: Session, _: str) -> None:
 
 COMMANDS = {
     "/read": Command("FILE ...", "attach files, folders or patterns to the next message", files.read),
-    "/files": Command("[clear]", "list the files with their tokens, or drop those not yet sent", files.list_files),
+    "/files": Command(
+        "[drop NAME]", "list the files, or remove one; `clear` removes those not yet sent", files.list_files
+    ),
+    "/reload": Command("", "take the new text of the files that have changed on disk", files.reload),
     "/sources": Command("", "show the passages where the model looked for its last reply", files.show_sources),
     "/skim": Command("[on|off]", "answer from the passages of long files that a search finds", _skim),
     "/whole": Command("[on|off]", "read files that do not fit in parts, and answer from notes", _whole),

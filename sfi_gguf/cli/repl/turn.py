@@ -66,20 +66,34 @@ def ask_for_way(error: FilesTooLong) -> str | None:
     return {"s": "skim", "w": "parts"}.get(sys.stdin.readline().strip().lower()[:1])
 
 
-def show_reply(reply: Reply, bar: ReadingBar, n_ctx: int, *, plain: bool, dense: bool, sources: bool) -> Result:
-    """Ctrl-C stops the reply. Another before it has stopped is raised."""
+def confirm(cost: str) -> bool:
+    """Without a terminal it is only said."""
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        note(cost)
+        return True
+    print(f"{cost[0].upper()}{cost[1:]}. Go on? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def show_reply(
+    reply: Reply, bar: ReadingBar, n_ctx: int, *, plain: bool, dense: bool, sources: bool, quiet: bool = False
+) -> Result:
+    """Ctrl-C stops the reply. Another before it has stopped is raised. If `quiet`, only the bar is shown."""
     bar.reply = reply
     with _keys_unseen(), closing(bar), closing(_Output(plain)) as output:
         try:
             for event in reply:
                 if isinstance(event, Text | Reasoning):
                     bar.close()
-                    output.write(event)
+                    if not quiet:
+                        output.write(event)
         except KeyboardInterrupt:
             pass
         finally:
             reply.cancel()
             result = reply.result()
+    if quiet:
+        return result
     if result.finish_reason == "cancelled" and not (result.text or result.reasoning):
         note("stopped; what was read is kept, so asking again goes on from there")
         return result

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from sfi_gguf.engine import runner
 from sfi_gguf.engine.context import Logits
 from sfi_gguf.engine.kv_store import KvStore
 from sfi_gguf.engine.prefix import common_length
@@ -38,9 +39,29 @@ class Feeder:
         if config.sparse and not self.context.most_kept(kept) == self._heard == len(prompt):
             kept = max(min(kept, len(prompt) - _POOLED), 0)
         self._read(prompt, kept)
-        if self._store:
-            self._slot.n_prompt = len(prompt)
-            self._store.offer(self._slot)
+        self._offer()
+
+    def go_on(self, prompt: list[int]) -> None:
+        """As a chat does: whatever of `prompt` is in the cache stays, however it was written."""
+        self._turn = None
+        self._read(prompt, common_length(self.context.tokens, prompt))
+
+    def clear(self) -> None:
+        self.context.clear()
+        self._n_dense, self._heard, self._turn = 0, 0, None
+
+    def copy(self, other: Feeder, config: SfiConfig) -> None:
+        """Takes the cache of `other` as it is."""
+        self.clear()
+        self.context.configure(config)
+        self.context.copy_from(other.context, len(other.context.tokens))
+        if not self.context.tokens:
+            raise runner.failure()
+
+    def keep_dense(self) -> None:
+        """After a reply that dense steps wrote, which is as good as a reading."""
+        self._n_dense = len(self.context.tokens)
+        self._offer()
 
     def begin_after(self, prompt: list[int], reply: list[int], question: list[int], config: SfiConfig) -> None:
         """As after reading `prompt`, writing `reply` and reading `question`. Questions in a row share the writing."""
@@ -66,6 +87,11 @@ class Feeder:
             tokens = tokens[len(kinds) :]
             self._count(len(kinds), n_dense=kinds.count(Kind.DENSE))
             yield from ((self.context.logits(i), kind == Kind.FAST) for i, kind in enumerate(kinds))
+
+    def _offer(self) -> None:
+        if self._store:
+            self._slot.n_prompt = len(self.context.tokens)
+            self._store.offer(self._slot)
 
     def _load(self, prompt: list[int]) -> None:
         for file in self._store.better_than(self._slot, Job(prompt=prompt, sfi=SfiConfig())) if self._store else ():

@@ -60,9 +60,6 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
     chosen = list(evaluation.policies)
     if evaluation.gpu_layers or native.forces_portable():  # these read densely, so they share dense attention's cache
         chosen = [replace(policy, config=replace(policy.config, sparse_reading=False)) for policy in chosen]
-        evaluation = replace(evaluation, tasks=tuple(task for task in evaluation.tasks if task != SOURCES))
-        if not evaluation.tasks:
-            raise InputError("only the CPU op finds sources; leave out -ngl and SFI_GGUF_OP, or choose other --tasks")
     caches = dict.fromkeys(policy.cache for policy in [policies.DENSE, *chosen])
     n_ctx = _context_length(model, evaluation)
     most = max(policy.config.selected(n_ctx) for policy in chosen)
@@ -89,7 +86,7 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
         feeders = {}
         for name, is_sparse in caches:
             context = stack.enter_context(closing(open_context(weights, config, n_ctx, name)))
-            store = _store(model, config, n_ctx, evaluation.cache, is_sparse)
+            store = store_in(folder, model, config, n_ctx, is_sparse) if (folder := evaluation.cache) else None
             feeders[name, is_sparse] = Feeder(Slot(context, Shape(n_ctx, KvTypes(name, name)), None), count, store)
         kernel = next(iter(feeders.values())).context.stats.kernel
         work = _plan(Trials(weights, feeders, chosen, card), prose, evaluation, len(chosen), len(caches))
@@ -103,22 +100,23 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
             if not card.results():
                 raise
 
+    return report(model, evaluation, card, complete=complete) | ({"kernel": kernel} if evaluation.gpu_layers else {})
+
+
+def report(model: Path, evaluation: Evaluation, card: Scorecard, *, complete: bool) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "model": model.name,
-        **({"kernel": kernel} if evaluation.gpu_layers else {}),
         "depth": evaluation.depth,
         "seed": evaluation.seed,
         "complete": complete,
-        "policies": [policies.DENSE.name, *(policy.name for policy in chosen)],
+        "policies": [policies.DENSE.name, *(policy.name for policy in evaluation.policies)],
         "results": card.results(),
     }
 
 
-def _store(model: Path, config: ContextConfig, n_ctx: int, folder: Path | None, is_sparse: bool) -> KvStore | None:
+def store_in(folder: Path, model: Path, config: ContextConfig, n_ctx: int, is_sparse: bool) -> KvStore:
     """Sparse readings are kept apart: a chat would take a dense one in their place, and that would flatter them."""
-    if not folder:
-        return None
     name = fingerprint(model) + (f" sparse {reading.VERSION}" if is_sparse else "")
     return KvStore(str(model), name, smallest_size(check_model(model), n_ctx), config.rope, PromptCache(folder))
 

@@ -15,6 +15,7 @@ from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.measure.eval.estimates import Estimate, bootstrap, proportion
 
 WORST_KL = "KL on the worst value"
+AGAINST_DENSE = "tokens against dense"  # starts a measure whose values are pairs of counts
 
 _RUN = 25  # consecutive tokens that count as one sample in an interval
 
@@ -23,8 +24,10 @@ Groups = list[Sequence[Any]]
 
 def _estimate(measure: str, groups: Groups) -> Estimate:
     shares = ("exact match", "where dense is right", "replies that loop", "first source", "any source")
-    if measure in shares or measure.startswith(("found:", "right:", "listed:")):
+    if measure in shares or measure.startswith(("found:", "right:", "listed:", "ended:", "same ")):
         return proportion([hit for group in groups for hit in group])
+    if measure.startswith(AGAINST_DENSE):
+        return bootstrap(groups, lambda pairs: np.divide(*pairs.sum(axis=0)))
     statistics: dict[str, Any] = {"p99 KL": partial(np.percentile, q=99), WORST_KL: np.max}
     return bootstrap(groups, statistics.get(measure, np.mean))
 
@@ -76,6 +79,10 @@ def render(report: dict[str, Any]) -> str:
             return "{value:.4f}".format(**estimate)
         if "KL" in measure:
             return "{value:.4f} ({low:.4f}-{high:.4f})".format(**estimate)
+        if measure.startswith(AGAINST_DENSE):
+            return "{value:.2f} ({low:.2f}-{high:.2f})".format(**estimate)
+        if measure.startswith(("tokens:", "seconds:")):
+            return "{value:,.0f} ({low:,.0f}-{high:,.0f})".format(**estimate)
         if measure.endswith(("rows read", "on fast steps", "text in loops")):
             return "{value:.0%}".format(**estimate)
         return "{:.1f}% ({:.0f}-{:.0f})".format(*(100 * estimate[key] for key in ("value", "low", "high")))

@@ -24,7 +24,7 @@ from sfi_gguf.runtime.weights import Weights
 LONG_REPLY, SOURCES = "long-reply", "sources"
 COPYING = ("quote", "rename")  # also scored token by token
 
-_LONG_PROMPT = "Write a very long story, with many chapters, about a cartographer who maps an unknown coast."
+LONG_PROMPT = "Write a very long story, with many chapters, about a cartographer who maps an unknown coast."
 _SCORED_EVERY = 4  # of a long reply's tokens, since their logits are kept until dense attention has read them
 _LOOP_WINDOW = 100
 _WITH_PEAKS = 16  # of a batch's steps
@@ -100,10 +100,8 @@ class Trials:
             before, right = feeder.context.stats, True
             for i, (logits, _) in enumerate(feeder.steps(reply[:-1], _WITH_PEAKS), 1):
                 right &= i not in scored or bool(logits.argmax() == reply[i])
-                finder.add(peaks := feeder.context.peaks(len(prompt) + i - 1), reply[i])
+                finder.add(feeder.context.peaks(len(prompt) + i - 1), reply[i])
             feeder.context.watch(range(0))
-            if not len(peaks):  # on a GPU
-                continue
             hits = [any(fact in source.text for fact in case.facts) for source in finder.sources()]
             self._card.add(SOURCES, "exact match", policy.name, [right])
             self._card.add(SOURCES, "first source", policy.name, [any(hits[:1])] * right)
@@ -116,7 +114,7 @@ class Trials:
 
     def write_long_reply(self, n_tokens: int, seed: int) -> None:
         """Each policy writes its own reply with the chat's sampler, and dense attention then reads it."""
-        prompt = self._turns.first(_LONG_PROMPT)
+        prompt = self._turns.first(LONG_PROMPT)
         dense_reply, _ = self._write(DENSE, prompt, [], n_tokens, seed)
 
         # While the context fits its budget a policy is dense, so it takes over the dense reply from there.
@@ -142,7 +140,7 @@ class Trials:
 
     def follow_long_reply(self, text: str) -> None:
         """`text` is fed as the reply. A sampled one may loop, and a loop has next to no KL under any policy."""
-        prompt, tokens = self._turns.first(_LONG_PROMPT), self.tokenize(text)
+        prompt, tokens = self._turns.first(LONG_PROMPT), self.tokenize(text)
 
         def last_quarter(policy: Policy) -> Iterator[tuple[Logits, bool]]:
             return islice(self._feed(policy, prompt, tokens), 3 * len(tokens) // 4, None, _SCORED_EVERY)

@@ -15,6 +15,7 @@ from sfi_gguf.chat.values import json_object
 from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id
 from sfi_gguf.server.errors import ApiError
 from sfi_gguf.server.journal import log_ignored
+from sfi_gguf.server.models import Models
 from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.protocols.openai import JsonSchema
 from sfi_gguf.server.routes import Items, Route
@@ -234,11 +235,11 @@ def _usage(result: Result) -> Json:
     }
 
 
-def routes(service: Service) -> list[Route]:
-    def create(body: MessagesRequest) -> Plan:
+def routes(models: Models) -> list[Route]:
+    def create(service: Service, body: MessagesRequest) -> Plan:
         return service.reply(body.ask(service), MessagesAnswer(service.name), stream=body.stream)
 
-    def count(body: MessagesRequest) -> Json:
+    def count(service: Service, body: MessagesRequest) -> Json:
         return {"input_tokens": len(service.prompt(body.ask(service)).tokens)}
 
     return [

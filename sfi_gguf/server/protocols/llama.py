@@ -11,6 +11,7 @@ from sfi_gguf.chat.events import Event, Result, Text
 from sfi_gguf.server import fields
 from sfi_gguf.server.answers import Answer, Json, extras, timings
 from sfi_gguf.server.errors import ApiError
+from sfi_gguf.server.models import Models
 from sfi_gguf.server.protocols import shared
 from sfi_gguf.server.protocols.openai import ChatRequest
 from sfi_gguf.server.routes import Body, Items, Route
@@ -92,44 +93,46 @@ def _spelled(piece: bytes) -> str | list[int]:
         return list(piece)
 
 
-def routes(service: Service) -> list[Route]:
-    def complete(body: _Request, prompt: str | list[int]) -> Plan:
+def routes(models: Models) -> list[Route]:
+    def complete(service: Service, body: _Request, prompt: str | list[int]) -> Plan:
         limit = 1 if body.n_predict == 0 else body.n_predict
         options = body.sampling(shared.plain_defaults(service.settings.defaults), body.max_tokens, limit)
         ask = Ask(options=options | body.constraints(), prompts=[prompt])
         return service.reply(ask, NativeAnswer(service.name), stream=body.stream)
 
-    def infill(body: InfillRequest) -> Plan:
+    def infill(service: Service, body: InfillRequest) -> Plan:
         files = [(file.filename, file.text) for file in body.input_extra]
-        return complete(body, service.infill(body.input_prefix, body.input_suffix, body.prompt, files))
+        return complete(service, body, service.infill(body.input_prefix, body.input_suffix, body.prompt, files))
 
-    def tokenize(body: TokenizeRequest) -> Json:
+    def tokenize(service: Service, body: TokenizeRequest) -> Json:
         tokens = service.tokenize(body.content, special=body.parse_special, add_bos=body.add_special)
         if not body.with_pieces:
             return {"tokens": tokens}
         pieces = map(_spelled, service.pieces(tokens))
         return {"tokens": [{"id": token, "piece": piece} for token, piece in zip(tokens, pieces, strict=True)]}
 
-    def detokenize(body: DetokenizeRequest) -> Json:
+    def detokenize(service: Service, body: DetokenizeRequest) -> Json:
         return {"content": b"".join(service.pieces(body.tokens)).decode(errors="replace")}
 
-    def apply_template(body: ChatRequest) -> Json:
+    def apply_template(service: Service, body: ChatRequest) -> Json:
         return {"prompt": service.prompt(body.ask(service)).text}
 
-    properties = {
-        "default_generation_settings": {"n_ctx": service.model.n_ctx, "params": dict(service.settings.defaults)},
-        "total_slots": 1,
-        "model_alias": service.name,
-        "model_path": service.model.path.name,
-        "chat_template": service.template.source,
-        "modalities": {"vision": False, "audio": False},
-        "build_info": f"sfi-gguf {__version__}",
-    }
+    def properties(service: Service) -> Json:
+        return {
+            "default_generation_settings": {"n_ctx": service.model.n_ctx, "params": dict(service.settings.defaults)},
+            "total_slots": 1,
+            "model_alias": service.name,
+            "model_path": service.model.path.name,
+            "chat_template": service.template.source,
+            "modalities": {"vision": False, "audio": False},
+            "build_info": f"sfi-gguf {__version__}",
+        }
+
     return [
-        Route("POST", "/completion", lambda body: complete(body, body.prompt), NativeRequest),
+        Route("POST", "/completion", lambda service, body: complete(service, body, body.prompt), NativeRequest),
         Route("POST", "/infill", infill, InfillRequest),
         Route("POST", "/tokenize", tokenize, TokenizeRequest),
         Route("POST", "/detokenize", detokenize, DetokenizeRequest),
         Route("POST", "/apply-template", apply_template, ChatRequest),
-        Route("GET", "/props", lambda: properties),
+        Route("GET", "/props", properties),
     ]

@@ -1,32 +1,33 @@
-"""Ollama's API, but for managing models."""
+"""Ollama's API, but for pulling, making and deleting models."""
 
 # ruff: noqa: RUF012  pydantic copies defaults
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import itertools
 import json
+import re
 import time
+from collections.abc import Mapping
 from datetime import datetime, timezone
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from gguf import LlamaFileType
 from pydantic import BaseModel, Field, model_validator
 
 from sfi_gguf.chat.events import Event, Logprob, Message, Reasoning, Result, Text, ToolCall
-from sfi_gguf.models import check_model
+from sfi_gguf.durations import seconds_of
 from sfi_gguf.server.answers import Answer, Json, compact, extras, logprob_entry
-from sfi_gguf.server.errors import ApiError
+from sfi_gguf.server.errors import ApiError, invalid
 from sfi_gguf.server.journal import log_ignored
+from sfi_gguf.server.models import Loaded, Models
+from sfi_gguf.server.offers import Offer
 from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.routes import Body, Items, Route
 from sfi_gguf.server.service import Ask, Plan, Service, Vectors
 
 VERSION = "0.14.0"  # the first Ollama with both Responses and Messages; clients look at it to know what the API has
-_FILE_TYPES = {int(kind): kind.name.partition("_")[2] for kind in LlamaFileType}
+_NEVER = 32e9  # as time.time(): the year 2984, since Windows knows none past 3000
 
 
 class ModelOptions(shared.Sampling):
@@ -41,15 +42,24 @@ class ModelOptions(shared.Sampling):
         return given
 
 
-class _Request(shared.Thinking):
-    model: str | None = None
+class _Kept(Body):
+    keep_alive: float | str | None = Field(None, description="Seconds, or a time such as 10m. Negative for ever.")
+
+    def seconds_to_keep(self) -> float | None:
+        try:
+            return None if self.keep_alive in (None, "") else seconds_of(str(self.keep_alive))
+        except ValueError:
+            raise invalid("keep_alive", 'it must be seconds, or a time such as "10m" or "1h30m"') from None
+
+
+class _Request(_Kept, shared.Thinking):
     stream: bool = True
     format: Literal["", "json"] | Json | None = None
     options: ModelOptions = ModelOptions.model_construct()
     logprobs: bool = False
     top_logprobs: int = 0
 
-    def chosen(self, defaults: Json) -> Json:
+    def chosen(self, defaults: Mapping[str, Any]) -> Json:
         limit = self.options.num_predict
         options = self.options.sampling(defaults, -1 if limit in (0, -2) else limit)
         if self.format:
@@ -78,6 +88,9 @@ class OllamaChatRequest(_Request):
     messages: Items[OllamaMessage] = []
     tools: Items[Json] = []
 
+    def only_unloads(self) -> Json | None:
+        return _farewell(is_chat=True) if self.seconds_to_keep() == 0 and not self.messages else None
+
 
 class GenerateRequest(_Request):
     lacking = {"images": ([],), "context": ([],), "template": ("",)}
@@ -87,19 +100,18 @@ class GenerateRequest(_Request):
     system: str = ""
     raw: bool = False
 
+    def only_unloads(self) -> Json | None:
+        return _farewell(is_chat=False) if self.seconds_to_keep() == 0 and not (self.prompt or self.suffix) else None
 
-class EmbedRequest(Body):
+
+class EmbedRequest(_Kept):
     input: str | Items[str] = []
     truncate: bool = True
     dimensions: int | None = None
 
 
-class PromptRequest(Body):
+class PromptRequest(_Kept):
     prompt: str = ""
-
-
-class ShowRequest(Body):
-    model: str | None = None
 
 
 class OllamaAnswer(Answer):
@@ -161,84 +173,96 @@ class OllamaAnswer(Answer):
         }
 
 
+def _farewell(*, is_chat: bool) -> Json:
+    return OllamaAnswer("", is_chat=is_chat).line() | {"done": True, "done_reason": "unload"}
+
+
 def _date(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat().replace("+00:00", "Z")
 
 
-def _described(name: str, path: Path, n_ctx: int, capabilities: list[str]) -> tuple[Json, Json]:
-    """A model's entry in a list, and what /api/show says of it."""
-    header = check_model(path)
+def _described(offer: Offer, models: Models) -> tuple[Json, Json]:
+    """A model's entry in a list, and what /api/show says of it. Neither loads it."""
+    header, service, n_ctx = offer.header(), models.service_of(offer), models.context_of(offer)
+    template = service.template.source if service else str(header.metadata.get("tokenizer.chat_template", ""))
+    can_reason = service.template.can_reason if service else bool(re.search(r"think|reasoning", template, re.I))
+    can_infill = service.can_infill if service else "tokenizer.ggml.fim_mid_token_id" in header.metadata
+    able = ["completion", "tools"] + ["thinking"] * can_reason + ["insert"] * can_infill
+    able = ["embedding"] if header.embeds and offer is not models.chat else able
+
     family = header.metadata["general.architecture"]
     facts = {key: value for key, value in header.metadata.items() if key.startswith(("general.", f"{family}."))}
     facts[f"{family}.context_length"] = n_ctx  # clients size their prompts by it
     details = {"parent_model": "", "format": "gguf", "family": family, "families": [family]}
     details["parameter_size"] = str(facts.get("general.size_label", ""))
-    details["quantization_level"] = _FILE_TYPES.get(facts.get("general.file_type", -1), "unknown")
-    common = {"modified_at": _date(path.stat().st_mtime), "details": details}
+    details["quantization_level"] = header.quantization or "unknown"
+    name, common = offer.name, {"modified_at": _date(offer.path.stat().st_mtime), "details": details}
     entry = {"name": name, "model": name, "size": header.n_bytes, "digest": hashlib.sha256(name.encode()).hexdigest()}
-    shown = {"modelfile": "", "parameters": f"num_ctx {n_ctx}", "model_info": facts, "capabilities": capabilities}
-    return entry | common | {"context_length": n_ctx}, shown | common
+    shown = {"modelfile": "", "parameters": f"num_ctx {n_ctx}", "model_info": facts, "capabilities": able}
+    return entry | common | {"context_length": n_ctx}, shown | common | {"template": template}
 
 
-def routes(service: Service) -> list[Route]:
-    defaults = dict(service.settings.defaults)
-    able = ["completion", "tools"] + ["thinking"] * service.template.can_reason + ["insert"] * service.can_infill
-    embedder = service.embedder
-
-    @functools.cache
-    def models() -> dict[str, tuple[Json, Json]]:
-        found = {service.name: _described(service.name, service.model.path, service.model.n_ctx, able)}
-        if embedder:
-            name = embedder.path.stem
-            found.setdefault(name, _described(name, embedder.path, embedder.n_ctx, ["embedding"]))
-        return found
-
-    def reply(ask: Ask | None, body: _Request, *, is_chat: bool) -> Plan | Json:
+def routes(models: Models) -> list[Route]:
+    def reply(service: Service, ask: Ask | None, body: _Request, *, is_chat: bool) -> Plan | Json:
         answer = OllamaAnswer(service.name, is_chat=is_chat)
         if ask is None:  # an empty request loads the model
             return answer.line() | {"done": True, "done_reason": "load"}
         return service.reply(ask, answer, stream=body.stream)
 
-    def chat(body: OllamaChatRequest) -> Plan | Json:
-        options = body.with_thinking(body.chosen(defaults)) | shared.tool_options(body.tools, "auto", parallel=True)
+    def chat(service: Service, body: OllamaChatRequest) -> Plan | Json:
+        options = body.with_thinking(body.chosen(service.settings.defaults)) | shared.tool_options(
+            body.tools, "auto", parallel=True
+        )
         messages = [each.message(is_last=each is body.messages[-1]) for each in body.messages]
         if messages[1:] and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
             options["continue_final_message"] = True
-        return reply(Ask(options=options, messages=messages) if messages else None, body, is_chat=True)
+        return reply(service, Ask(options=options, messages=messages) if messages else None, body, is_chat=True)
 
-    def generate(body: GenerateRequest) -> Plan | Json:
+    def generate(service: Service, body: GenerateRequest) -> Plan | Json:
+        defaults = service.settings.defaults
         if body.suffix or body.raw:
             prompt = service.infill(body.prompt, body.suffix) if body.suffix else body.prompt
             ask = Ask(options=body.chosen(shared.plain_defaults(defaults)), prompts=[prompt])
         else:
             said = [{"role": "system", "content": body.system}, {"role": "user", "content": body.prompt}]
             ask = Ask(options=body.with_thinking(body.chosen(defaults)), messages=said[not body.system :])
-        return reply(ask if body.prompt or body.suffix else None, body, is_chat=False)
+        return reply(service, ask if body.prompt or body.suffix else None, body, is_chat=False)
 
-    def embed(body: EmbedRequest) -> Plan:
+    def embed(service: Service, body: EmbedRequest) -> Plan:
         def whole(vectors: Vectors, n_tokens: int) -> Json:
             lists = [vector.tolist() for vector in vectors]
-            return {"model": embedder and embedder.path.stem, "embeddings": lists, "prompt_eval_count": n_tokens}
+            return {"model": service.name, "embeddings": lists, "prompt_eval_count": n_tokens}
 
         texts = [body.input] if isinstance(body.input, str) else body.input
         return service.embed(texts, body.dimensions, whole, truncate=body.truncate)
 
-    def embed_one(body: PromptRequest) -> Plan:
+    def embed_one(service: Service, body: PromptRequest) -> Plan:
         return service.embed([body.prompt], None, lambda vectors, _: {"embedding": vectors[0].tolist()}, truncate=True)
 
-    def show(body: ShowRequest) -> Json:
-        return models().get(body.model or "", models()[service.name])[1] | {"template": service.template.source}
+    def show(body: Body) -> Json:
+        return _described(models.find(body.model, embeds=None), models)[1]
 
-    def listed(**more: object) -> Json:
-        return {"models": [entry | more for entry, _ in models().values()]}
+    def listed() -> Json:
+        return {"models": [_described(offer, models)[0] for offer in models.usable() if offer.is_sound]}
+
+    def running(loaded: Loaded) -> Json:
+        entry, model = _described(loaded.offer, models)[0], loaded.service.model
+        share = model.n_gpu_layers / (loaded.offer.header().n_layers + 1)
+        until = _date(min(time.time() + max(loaded.seconds_left, 0), _NEVER))
+        return entry | {"expires_at": until, "size_vram": int(entry["size"] * share)}
 
     return [
         Route("POST", "/api/chat", chat, OllamaChatRequest),
         Route("POST", "/api/generate", generate, GenerateRequest),
-        Route("POST", "/api/embed", embed, EmbedRequest),
-        Route("POST", "/api/embeddings", embed_one, PromptRequest),
-        Route("POST", "/api/show", show, ShowRequest),
-        Route("GET", "/api/tags", listed),
-        Route("GET", "/api/ps", lambda: listed(expires_at="9999-01-01T00:00:00Z", size_vram=0)),
-        Route("GET", "/api/version", lambda: {"version": VERSION}),
+        Route("POST", "/api/embed", embed, EmbedRequest, "embedding"),
+        Route("POST", "/api/embeddings", embed_one, PromptRequest, "embedding"),
+        Route("POST", "/api/show", show, Body, None),
+        Route("GET", "/api/tags", listed, needs=None),
+        Route(
+            "GET",
+            "/api/ps",
+            lambda: {"models": [running(each) for each in models.loaded() if each.offer.is_sound]},
+            needs=None,
+        ),
+        Route("GET", "/api/version", lambda: {"version": VERSION}, needs=None),
     ]

@@ -18,6 +18,8 @@ from sfi_gguf.chat.events import Event, Logprob, Message, Piece, Reasoning, Resu
 from sfi_gguf.server import fields
 from sfi_gguf.server.answers import Answer, Json, extras, logprob_entry, new_id, timings
 from sfi_gguf.server.errors import ApiError, invalid
+from sfi_gguf.server.models import Models
+from sfi_gguf.server.offers import Offer
 from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.routes import Body, Items, Route
 from sfi_gguf.server.service import MAX_REPLIES, Ask, Plan, Service, Vectors
@@ -157,7 +159,6 @@ def _with_files_read(message: Message, files: media.Files, *, is_last: bool) -> 
 
 
 class EmbeddingRequest(Body):
-    model: str | None = None
     input: str | Items[str] | Items[StrictInt] | Items[Items[StrictInt]]
     dimensions: int | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -287,20 +288,27 @@ class ChatAnswer(_Choices):
         return {"content": [logprob_entry(entry) for entry in entries], "refusal": None}
 
 
-def routes(service: Service) -> list[Route]:
-    n_ctx = service.model.n_ctx
-    card = {"id": service.name, "object": "model", "created": service.started, "owned_by": "sfi-gguf"}
-    card |= {"context_length": n_ctx, "max_model_len": n_ctx}  # OpenRouter's name and vLLM's
-    since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(service.started))
-    card |= {"type": "model", "display_name": service.name, "created_at": since}  # Anthropic has the same route
+def routes(models: Models) -> list[Route]:
+    started = int(time.time())
 
-    def chat(body: ChatRequest) -> Plan:
+    def card(offer: Offer) -> Json:
+        n_ctx = models.context_of(offer)
+        found = {"id": offer.name, "object": "model", "created": started, "owned_by": "sfi-gguf"}
+        found |= {"context_length": n_ctx, "max_model_len": n_ctx}  # OpenRouter's name and vLLM's
+        since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started))
+        return found | {
+            "type": "model",
+            "display_name": offer.name,
+            "created_at": since,
+        }  # Anthropic has this route too
+
+    def chat(service: Service, body: ChatRequest) -> Plan:
         return service.reply(body.ask(service), ChatAnswer(service.name, body), stream=body.stream)
 
-    def complete(body: CompletionRequest) -> Plan:
+    def complete(service: Service, body: CompletionRequest) -> Plan:
         return service.reply(body.ask(service), TextAnswer(service.name, body), stream=body.stream)
 
-    def embed(body: EmbeddingRequest) -> Plan:
+    def embed(service: Service, body: EmbeddingRequest) -> Plan:
         given: list[Any] = [body.input] if isinstance(body.input, str) else body.input
         if not all(isinstance(text, str) for text in given):  # they would be those of OpenAI's tokenizer
             raise invalid("input", "it must be text, not tokens; in LangChain, set check_embedding_ctx_length=False")
@@ -315,20 +323,21 @@ def routes(service: Service) -> list[Route]:
             return {
                 "object": "list",
                 "data": data,
-                "model": service.embedder and service.embedder.path.stem,
+                "model": service.name,
                 "usage": usage,
             }
 
         return service.embed(given, body.dimensions, whole)
 
-    def models(name: str = "") -> Json:
-        """Every name means the one model, here as in a request."""
-        return card if name else {"object": "list", "data": [card], "has_more": False}
+    def listed(name: str = "") -> Json:
+        if name:
+            return card(models.find(name, embeds=None))
+        return {"object": "list", "data": [card(offer) for offer in models.usable()], "has_more": False}
 
     return [
         Route("POST", "/v1/chat/completions", chat, ChatRequest),
         Route("POST", "/v1/completions", complete, CompletionRequest),
-        Route("POST", "/v1/embeddings", embed, EmbeddingRequest),
-        Route("GET", "/v1/models", models),
-        Route("GET", "/v1/models/{name:path}", models),
+        Route("POST", "/v1/embeddings", embed, EmbeddingRequest, "embedding"),
+        Route("GET", "/v1/models", listed, needs=None),
+        Route("GET", "/v1/models/{name:path}", listed, needs=None),
     ]

@@ -16,6 +16,7 @@ from sfi_gguf.chat.marks import marks_of, texts_of
 from sfi_gguf.chat.values import json_object
 from sfi_gguf.server.answers import BlockAnswer, Content, Json, extras, new_id
 from sfi_gguf.server.errors import ApiError, invalid
+from sfi_gguf.server.models import Models
 from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.protocols.items import Item, MessageItem, Reference, ToolsItem, messages_of
 from sfi_gguf.server.protocols.openai import ResponseFormat
@@ -196,10 +197,10 @@ def _part(piece: Text | Reasoning, text: str) -> Json:
     return part | {"annotations": []} if isinstance(piece, Text) else part
 
 
-def routes(service: Service) -> list[Route]:
+def routes(models: Models) -> list[Route]:
     store = Store()
 
-    def create(body: ResponsesRequest) -> Plan:
+    def create(service: Service, body: ResponsesRequest) -> Plan:
         history, files = body.history(store), media.Files()
         first = [{"role": "system", "content": body.instructions}] if body.instructions else []
         added = (tool for item in history if isinstance(item, ToolsItem) for tool in item.tools)
@@ -218,11 +219,11 @@ def routes(service: Service) -> list[Route]:
             raise ApiError(404, "response_not_found", "The response is not stored, or no longer.")
         if not remove:
             return stored.response
-        service.forget(stored.marks, staying=store.marks())
+        models.forget(stored.marks, staying=store.marks())
         return {"id": name, "object": "response", "deleted": True}
 
     return [
         Route("POST", "/v1/responses", create, ResponsesRequest),
-        Route("GET", "/v1/responses/{name}", retrieve),
-        Route("DELETE", "/v1/responses/{name}", lambda name: retrieve(name, remove=True)),
+        Route("GET", "/v1/responses/{name}", retrieve, needs=None),
+        Route("DELETE", "/v1/responses/{name}", lambda name: retrieve(name, remove=True), needs=None),
     ]

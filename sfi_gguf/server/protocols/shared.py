@@ -23,7 +23,6 @@ _SAME_NAME |= {"typical_p", "repeat_last_n", "mirostat", "mirostat_tau", "mirost
 
 
 class Sampling(Body):
-    model: str | None = Field(None, description="Any name: the server has one model.")
     seed: int | None = Field(None, description="-1 for a random one.")
     stop: str | Items[str] | None = None
     temperature: float | None = None
