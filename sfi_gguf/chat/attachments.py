@@ -41,6 +41,11 @@ def _head(document: Document) -> str:
     return f"--- File: {document.name} ---\n"
 
 
+def is_shown(document: Document, prompt: str) -> bool:
+    """By its name and the text next to that, since a template may trim a message."""
+    return _first(document).strip()[-200:] in prompt or (_head(document) + document.text)[:200] in prompt
+
+
 class Attachments:
     """The documents that a conversation has seen. They are found by their text, since its messages may be edited."""
 

@@ -18,7 +18,7 @@ from typing_extensions import Self, Unpack
 
 from sfi_gguf.atomic import remove_abandoned
 from sfi_gguf.chat import storage
-from sfi_gguf.chat.attachments import Attachments
+from sfi_gguf.chat.attachments import Attachments, is_shown
 from sfi_gguf.chat.document import Document, File, checked_documents, read_files
 from sfi_gguf.chat.events import Coverage, Message, Result
 from sfi_gguf.chat.long.aside import Aside
@@ -306,7 +306,7 @@ class Conversation:
             self._state.today = date.today()
         task = self._responder.chat_task(shown, options, self._state, self._attachments.within(shown), view)
         may_be_unseen = task.documents if task.n_dropped and not view else ()
-        self._state.unseen = [each for each in may_be_unseen if each.text.strip()[:200] not in task.prompt.text]
+        self._state.unseen = [each for each in may_be_unseen if not is_shown(each, task.prompt.text)]
         self._in_context, self._last_tools = None, options.get("tools") or ()
         return task
 

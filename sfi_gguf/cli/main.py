@@ -121,8 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with notices_shown():
             is_plain = args.no_settings or args.command == "completion"  # which runs as a shell starts
-            args.settings = settings.UserSettings() if is_plain else settings.read(args.commands)
-            args.settings.fill(args)
+            (settings.UserSettings() if is_plain else settings.read(args.commands)).fill(args)
             status = args.run(args)
         sys.stdout.flush()
         return int(status or 0)

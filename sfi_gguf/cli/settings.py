@@ -30,6 +30,7 @@ class UserSettings:
 
     def fill(self, args: argparse.Namespace) -> None:
         """Gives `args` the defaults for what it does not name, and then its model, if that is a preset."""
+        args.settings = self
         defaults = dict(self.by_command.get(args.command, {}))
         args.default_model = defaults.pop("model_flag", None)  # the model of a reopened chat comes before it
         args.preset = None
@@ -69,12 +70,14 @@ def read(parsers: Mapping[str, argparse.ArgumentParser]) -> UserSettings:
     import tomli
 
     from sfi_gguf.files.read import extract, read_bytes
+    from sfi_gguf.files.reading import NoText
 
     try:
-        data = read_bytes(str(path))
-        found = extract(data, path.name) if data.strip(b" \t\r\n\xef\xbb\xbf") else None
-        written = tomli.loads("\n" * (found.first_line - 1) + found.text) if found else {}
+        found = extract(read_bytes(str(path)), path.name)
+        written = tomli.loads("\n" * (found.first_line - 1) + found.text)
     except InputError as error:
+        if isinstance(error, NoText) and error.kind == "empty":
+            return UserSettings(path)
         raise InputError(f"{error} (the settings are in {path.parent}; --no-settings leaves them out)") from None
     except (tomli.TOMLDecodeError, RecursionError) as error:
         hint = "; put a Windows path in 'single quotes'" * bool(re.search(r"nescaped|hex value", str(error)))

@@ -9,6 +9,7 @@ import sys
 import pytest
 from chat_tools import contexts, n_read, open_model, slots, words
 from engine_tools import SMALL
+from tiny_models import PIECES
 from wired_models import MARKERS, write_marker_model
 
 from sfi_gguf import ContextError, Conversation, Document, InputError, ModelError, Result, SfiError, Text
@@ -138,6 +139,15 @@ def test_a_template_that_drops_reasoning_does_not_read_the_document_again_after_
             chat.messages.append({"role": "tool", "tool_call_id": "1", "content": words(300, seed + 1)})
             chat.ask()
         assert chat.ask("the cat").cached_tokens > 1000
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "lfm2"])
+def test_a_turn_after_long_reasoning_reads_only_what_the_template_changed(tiny, upstream, family):
+    template = (upstream / "vendor/llama.cpp/models/templates/Qwen3.5-4B.jinja").read_text(encoding="utf-8")
+    with open_model(tiny(family), chat_template=template, sfi=SMALL) as model, Conversation(model, seed=1) as chat:
+        first = chat.ask(words(700), max_tokens=1500, logit_bias={PIECES.index("▁cat"): 100})
+        assert first.reasoning_tokens == 1500
+        assert chat.ask("the dog", max_tokens=1).cached_tokens > first.prompt_tokens - 20
 
 
 def test_a_reply_that_outgrows_f16_goes_on_in_q8_0(endless, caplog, monkeypatch):

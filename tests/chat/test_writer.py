@@ -188,7 +188,7 @@ def test_a_long_reply_is_parsed_for_a_small_share_of_its_time(scripted, monkeypa
 
     def parse(writer, request):
         Clock.parsing += 1e-7 * request["length"]
-        return {"ok": True, "text": "a", "reasoning": "", "calls": [], "end": 0, "reasoning_end": 0}
+        return {"ok": True, "text": "", "reasoning": "", "calls": [], "end": 0, "reasoning_end": 0}
 
     chat = scripted(QWEN3)
     writer, (token,) = chat.render().writer(), chat.tokens("<tool_response>")

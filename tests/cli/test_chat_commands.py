@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -11,13 +12,14 @@ import pyperclip
 import pytest
 from huggingface_hub import constants
 from model_files import write_model
-from test_cli import cache, chat, failure, hello, last_chat  # noqa: F401
+from test_cli import cache, chat, failure, hello, last_chat, n_read  # noqa: F401
 from tiny_models import CHAT_TEMPLATE
 from wired_models import write_script_model
 
-from sfi_gguf.chat import storage
+from sfi_gguf.chat import pace, storage
 from sfi_gguf.cli.main import build_parser, main
-from sfi_gguf.cli.repl import recent
+from sfi_gguf.cli.repl import recent, session, slash
+from sfi_gguf.cli.settings import UserSettings
 from sfi_gguf.models import local_models
 
 # ruff: noqa: F811  the fixtures are imported
@@ -272,7 +274,9 @@ def test_a_model_that_fails_to_load_leaves_the_old_one(hello, tmp_path):
     from sfi_gguf import ModelError
     from sfi_gguf.cli.repl.models import Models
 
-    models = Models(build_parser().parse_args(["chat", "-t", "1", "-c", "900", "--no-cache"]), str(hello))
+    args = build_parser().parse_args(["chat", "-t", "1", "-c", "900", "--no-cache"])
+    UserSettings().fill(args)
+    models = Models(args, str(hello))
     with pytest.raises(ModelError):
         models.switch(str(write_model(tmp_path / "m.gguf", arch="unheard-of")))
     assert (models.current.path, models.current.n_ctx, models.current.count_tokens("a")) == (hello, 900, 1)
@@ -296,3 +300,53 @@ def test_rm(capfd, cache, tmp_path, monkeypatch):
     assert main(["rm", "u/r:q4_0", "u/c"]) == 0
     assert [model.name for model in local_models() if model.name.startswith("u/")] == ["u/r:Q8_0"]
     assert [path.name for path in repo.rglob("*Q4_0*")] == []
+
+
+def editing(monkeypatch, edits):
+    """Each entry of the chat that is a key of `edits` runs its value, and is then left out."""
+    real = slash.run
+    monkeypatch.setattr(
+        slash, "run", lambda session, entry: (edits[entry](), True)[1] if entry in edits else real(session, entry)
+    )
+
+
+def test_a_file_that_has_changed_is_named_until_it_is_reloaded(chat, hello, notes, monkeypatch):
+    edits = {"TOUCH": lambda: os.utime("notes/a.md", (1, 1)), "EDIT": lambda: Path("notes/a.md").write_text("Note c.")}
+    editing(monkeypatch, edits | {"DELETE": Path("notes/b.md").unlink})
+    assert "on disk" not in chat(hello, "-f", "notes", typed="One\nTOUCH\nTwo").err
+    err = chat("--continue", typed="EDIT\nThree\n/regen\nDELETE\n/reload\nFour\nFive\n/reload").err.replace(os.sep, "/")
+    assert (err.count("notes/a.md has changed on disk"), err.count("notes/b.md can no longer be read")) == (2, 1)
+    assert "took the new text of notes/a.md" in err and "no attached file has changed" in err
+    assert [each.text for each in storage.read(recent.chats()[0]).documents] == ["Note c.", "Note b."]
+
+
+def test_attaching_again_replaces_and_drop_removes(chat, hello, notes, monkeypatch):
+    editing(monkeypatch, {"EDIT": lambda: Path("notes/a.md").write_text("Note c.")})
+    err = chat(hello, "-f", "notes", typed="One\nEDIT\n/read notes\nTwo\n/files drop b.md").err.replace(os.sep, "/")
+    assert "notes/b.md: in the chat already" in err and "on disk" not in err
+    assert last_chat()[::2] == [f"Note c.\n\n--- End of {Path('notes/a.md')} ---\n\nOne", "Two"]
+    assert "no file c.md is attached" in chat("--continue", typed="/files drop c.md", status=1).err
+    chat("--continue", typed="/files drop notes")
+    assert last_chat()[::2] == ["One", "Two"]
+
+
+def test_a_chat_from_elsewhere_cannot_have_another_file_read(chat, hello, notes):
+    chat(hello, "-f", "notes/a.md", typed="One\n/save theirs.json")
+    Path("theirs.json").write_text(
+        Path("theirs.json").read_text().replace('a.md",\n    "n_bytes', 'b.md",\n    "n_bytes')
+    )
+    assert "b.md" in Path("theirs.json").read_text()
+    assert "no attached file has changed" in chat("--load", "theirs.json", typed="/reload").err
+
+
+@pytest.mark.parametrize("agrees", [False, True])
+@pytest.mark.parametrize("command", ["/system Be brief.", "/think off"])
+def test_a_change_that_has_a_long_chat_read_again_is_asked_about(chat, tmp_path, monkeypatch, command, agrees):
+    model = write_script_model(tmp_path / "m.gguf", ["Yes"], "{{ enable_thinking }}" + CHAT_TEMPLATE)
+    questions = []
+    monkeypatch.setattr(pace, "measure", lambda *_: pace.Pace(reading=0.05, writing=0.1))
+    monkeypatch.setattr(session, "confirm", lambda cost: (questions.append(cost), agrees)[1])
+    chat(model, typed=f"Hi\n{command}")
+    assert not questions
+    assert (n_read(chat(model, typed=f"{'x' * 2000}\n{command}\nWhy?").err)[1] > 2000) == agrees
+    assert re.fullmatch(r"this means reading the chat again: 2,\d\d\d tokens, about 2 min", *questions)

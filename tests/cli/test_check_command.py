@@ -20,8 +20,8 @@ def test_it_names_the_machine_and_passes_and_times_each_op(capfd, monkeypatch):
     assert main(["check", "--depth", "4096", "-t", "1"]) == 0
     out = capfd.readouterr().out
     assert re.fullmatch(r"```text\nsfi-gguf .*\nGPU: none that this build can use\n.*```\n", out, re.DOTALL)
-    assert re.search(r"^CPU +portable +f16 +ok +0\.0\d\d( +\d+\.\d+){3}$", out, re.MULTILINE)
-    assert len(re.findall(r" ok\b", out)) == 4
+    assert re.search(r"^CPU +portable +f16 +(ok|right, but slower) +0\.0\d\d( +\d+\.\d+){3}$", out, re.MULTILINE)
+    assert len(re.findall(r" (?:ok|right)\b", out)) == 4
 
 
 @pytest.fixture
@@ -69,10 +69,25 @@ def test_a_device_that_cannot_have_the_op_is_no_failure(portable_gives, capfd):
     assert re.search("runs as stock.*no list of rows", capfd.readouterr().out, re.DOTALL)
 
 
-def test_sources_are_not_scored_on_an_op_that_finds_none(tiny, capfd, monkeypatch):
+@pytest.mark.parametrize(("seconds", "verdict"), [(0.9, "ok"), (1.1, "right, but slower")])
+def test_a_loss_is_not_ok_and_the_break_even_is_shown(capfd, monkeypatch, seconds, verdict):
+    outcome = check.Outcome(check.Place(True, False), "f16", "portable", 0.01, None, None, seconds, 1.0, 9000)
+    monkeypatch.setattr(check, "run", lambda *_: [outcome])
+    assert main(["check"]) == 0
+    assert re.search(f"f16 +{verdict} .*quicker from 9,000 tokens", capfd.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.slow
+def test_the_long_path_fails_where_the_rows_are_the_wrong_ones(tmp_path, monkeypatch):
     monkeypatch.setenv("SFI_GGUF_OP", "portable")
-    assert main(["eval", str(tiny()), "--tasks", "sources"]) == 1
-    assert "only the CPU op finds sources" in capfd.readouterr().err
+    model = check.shapes.write_model(tmp_path / "check.gguf", check._SHAPE, "a b")
+    job = check.Job(model, check.Place(False, True), "f16", 1)
+    twin = check.Logits("portable", None, np.empty(0), check._late_logits(job))
+    check.judge_late(outcome := check.Outcome(job.place, "f16"), twin, twin)
+    assert outcome.problem is None
+    monkeypatch.setattr(check, "SfiConfig", check.SfiConfig.fast)  # it finds fewer of them
+    check.judge_late(outcome, replace(twin, late=check._late_logits(job)), twin)
+    assert "at 32,000 tokens" in outcome.problem
 
 
 @pytest.mark.parametrize("command", ["bench", "eval"])

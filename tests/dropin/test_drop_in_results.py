@@ -2,7 +2,6 @@
 
 from itertools import pairwise
 
-import gguf
 import numpy as np
 import pytest
 import tiny_models
@@ -106,31 +105,9 @@ def test_past_the_models_limit_truncate_decides(tiny, add_eos):
     assert embedder(path, LAST, n_ctx=768, rope_freq_scale=0.5).embed(words(700), return_count=True)[1] == 701
 
 
-def write_encoder(path, n_positions):
-    """A BERT of one layer. It has no KV cache, and a weight for each position that it can read."""
-    width, rng = 64, np.random.default_rng(0)
-    writer = gguf.GGUFWriter(path, "bert")
-    sizes = {"context_length": n_positions, "block_count": 1, "embedding_length": width, "feed_forward_length": width}
-    for key, value in {**sizes, "attention.head_count": 2}.items():
-        writer.add_uint32(f"bert.{key}", value)
-    writer.add_layer_norm_eps(1e-5)
-    writer.add_causal_attention(False)
-    writer.add_token_type_count(1)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(tiny_models.PIECES)
-    writer.add_token_types([int(kind) for _, kind in tiny_models._TOKENS])
-    writer.add_token_scores([float(len(piece)) for piece in tiny_models.PIECES])
-    rows = {"token_embd": tiny_models.N_VOCAB, "position_embd": n_positions}
-    rows |= {f"blk.0.{name}": width for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down")}
-    tensors = {f"{name}.weight": rng.standard_normal((n, width), np.float32) / 8 for name, n in rows.items()}
-    for name in ("token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm"):
-        tensors |= {f"{name}.weight": np.ones(width, np.float32), f"{name}.bias": np.zeros(width, np.float32)}
-    return tiny_models._finish(writer, tensors, path)
-
-
 @pytest.mark.parametrize("sizes", [{}, {"n_ctx": 1024, "n_batch": 1024, "n_ubatch": 1024}])
 def test_an_encoder_reads_as_many_positions_as_it_has(tmp_path, sizes):
-    path = write_encoder(tmp_path / "bert.gguf", 640)
+    path = tiny_models.write_encoder(tmp_path / "bert.gguf", 640)
     found, n_tokens = embedder(path, MEAN, **sizes).embed([words(700), words(9)], return_count=True)
     assert n_tokens == 650
     np.testing.assert_allclose(found, in_one_batch(path, MEAN, [words(639), words(9)]), atol=0.01)

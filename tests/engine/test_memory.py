@@ -37,10 +37,10 @@ def kv_bytes(model, n_tokens, kind):
     return model.n_layers * ROW[kind] * n_tokens * 17 // 16  # with the packed rows
 
 
-def capacity(model, ram, vram=0, *, free=None, integrated=False, types=ROW, **requested):
-    """On a machine whose other programs take 1 GB, unless `free` says otherwise."""
+def capacity(model, ram, vram=0, *, free=None, integrated=False, types=ROW, spills=False, **requested):
+    """On a machine whose other programs take 1 GB, unless `free` says otherwise. A model that SFI covers `spills`."""
 
-    def measure(kv_types, n_gpu_layers):
+    def measure(kv_types, n_gpu_layers, placement):
         if kv_types.k not in types:
             raise ModelError("no such context")
 
@@ -48,8 +48,13 @@ def capacity(model, ram, vram=0, *, free=None, integrated=False, types=ROW, **re
             gpu = n_bytes * n_gpu_layers // (model.n_layers + 1)
             return Bytes(n_bytes - gpu, gpu)
 
-        samples = {n: Sample(*split(kv_bytes(model, n, kv_types.k))) for n in (1024, 2048)}
-        return Footprint(split(model.n_bytes), samples)
+        def sample(n):
+            (host, gpu), layer = split(kv_bytes(model, n, kv_types.k)), kv_bytes(model, n, kv_types.k) // model.n_layers
+            moved = gpu * min(placement.n_in_ram, n_caches) // max(n_caches, 1)
+            return Sample(host + moved, gpu - moved + 2 * layer * bool(moved and not placement.reads_on_cpu))
+
+        n_caches = max(n_gpu_layers - 1, 0) * spills
+        return Footprint(split(model.n_bytes), {n: sample(n) for n in (1024, 2048)}, n_caches)
 
     memory = Ram(ram * GB, (free or ram - 1) * GB)
     return Capacity(model, Requested(**requested), measure, memory, vram * GB, integrated=integrated)
@@ -132,6 +137,7 @@ def test_an_integrated_gpu_counts_and_its_memory_is_the_hosts():
 def test_the_gpus_that_count_are_those_that_llama_cpp_uses(tiny, monkeypatch, gpus, expected):
     monkeypatch.setattr(backend, "gpus", lambda: [Gpu("a", free, integrated=shared) for free, shared in gpus])
     monkeypatch.setattr("sfi_gguf.engine.memory.Capacity", lambda *args, integrated, **_: (args[-1], integrated))
+    monkeypatch.setattr("sfi_gguf.engine.speeds.gpu_beats_cpu", lambda _: True)
     config = ContextConfig(sfi=None, n_threads=1)
     assert capacity_for(tiny(), check_model(tiny()), Requested(), config) == expected
     assert capacity_for(tiny(), check_model(tiny()), Requested(n_gpu_layers=0), config) == (0, False)
@@ -155,6 +161,26 @@ def test_as_many_layers_as_fit_go_to_the_gpu(model, vram, n_ctx, whole, types):
     used = share * (model.n_bytes + kv_bytes(model, chosen.limits[types], types.k))
     assert used < (vram - 0.5) * GB
     assert whole or used > (vram - 2) * GB
+
+
+@pytest.mark.parametrize("n_ctx", [None, 131072])
+def test_what_a_gpu_cannot_hold_of_the_kv_goes_to_ram_and_the_weights_stay(n_ctx):
+    chosen = capacity(LLAMA_8B, 32, 8, spills=True, n_ctx=n_ctx)
+    assert (chosen.n_gpu_layers, chosen.limits) == (33, {F16: 131072})
+    in_ram = [chosen.placement_of(Shape(size, F16)) for size in (2048, 16384, 32768, 131072)]
+    assert in_ram == [(0, False), (0, False), (16, False), (30, False)]
+    assert chosen.size_for(6000, F16) == 12288  # it is not put in RAM for the sake of a length that may never come
+    assert chosen.fits([Shape(131072, F16), chosen.parked(Shape(32768, F16))])
+
+
+def test_a_gpu_with_room_for_little_but_the_weights_leaves_reading_to_the_cpu():
+    chosen = capacity(LLAMA_8B, 32, 5.6, spills=True)
+    assert (chosen.n_gpu_layers, chosen.n_ctx, chosen.placement_of(Shape(131072, F16)).reads_on_cpu) == (
+        33,
+        131072,
+        True,
+    )
+    assert "the free RAM" in capacity(LLAMA_8B, 8, 5.6, spills=True).summary
 
 
 def test_layers_that_are_asked_for():

@@ -56,6 +56,7 @@ RULES = {
     **dict.fromkeys(("CPY", "CONT"), copy),
     **dict.fromkeys(("POOL_1D", "POOL_2D", "TOP_K"), lambda node, a, *_: a.type == F32 and is_contiguous(a)),
     **dict.fromkeys(("ARANGE", "REPEAT", "GET_ROWS"), lambda *_: True),
+    "ARGMAX": lambda node, a, *_: a.type == F32 and has_whole_rows(a),
     "CONCAT": lambda node, a, b, *_: node.type == a.type == b.type and a.type in (F32, F16, I32),
     "MUL_MAT": lambda node, a, b, *_: b.type == F32,
     "SET_ROWS": lambda node, a, *_: a.type == F32 and node.type in (F32, F16, Q8_0, Q4_0),
@@ -96,6 +97,17 @@ def test_metal_has_every_op_of_every_step(tiny, monkeypatch, family, kv_type, co
     # On a GPU, a sliding-window layer's step is upstream's own flash attention.
     assert {op for op, is_supported in verdicts if not is_supported} <= ({"SFI_ATTN"} if family != "llama" else set())
     assert ("TOP_K", True) in verdicts
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt-oss"])
+def test_metal_has_every_op_of_a_draft_and_of_its_peaks(tiny, monkeypatch, family):
+    monkeypatch.setenv("SFI_GGUF_OP", "portable")
+    llm = load(tiny(family), Judged, sfi=SCOUTING, n_threads=1)
+    llm.eval(random_tokens(200)), llm.eval([300]), llm.verdicts.clear()
+    llm._context.watch(range(5, 150))
+    assert len(llm._context.step([301, 302, 303])) == 3
+    assert {op for op, is_supported in llm.verdicts if not is_supported} <= {"SFI_ATTN"}
+    assert ("ARGMAX", True) in llm.verdicts
 
 
 def test_upstream_still_names_each_of_those_ops(upstream):

@@ -201,13 +201,14 @@ def test_a_fast_step_at_32k_reads_a_small_share_of_stocks_bytes_in_few_more_ops(
     (stock_ops, stock_bytes), ours = count_steps(tiny(), None, 32768)["dense"], count_steps(tiny(), config, 32768)
     assert stock_bytes == pytest.approx(32768 * 2 * 2 * 2 * 64 * 2, rel=0.001)
     assert 0.05 < ours["fast"][1] / stock_bytes < most
-    assert ours["fast"][0] - stock_ops <= 2 * (10 if config.scout else 5)
+    assert ours["fast"][0] - stock_ops <= 2 * (7 if config.scout else 5)
     assert ours["slow"][1] / stock_bytes < (1.01 if config.scout else 1.51)
 
 
-def test_it_makes_no_drafts_and_reads_prompts_densely(portable, tiny):
+def test_it_drafts_only_with_the_scout_and_reads_prompts_densely(portable, tiny):
+    assert "CPU op" in portable(tiny(), sfi_gguf.Llama, sfi=SfiConfig(scout=0)).sfi_stats.draft_reason
     llm = portable(tiny(), sfi_gguf.Llama, sfi=SfiConfig(), n_ctx=4096)
-    assert "CPU op" in llm.sfi_stats.draft_reason
+    assert llm.sfi_stats.draft_reason is None
     assert not llm._context.sparse_positions(4000)
     assert load(tiny(), n_ctx=4096)._context.sparse_positions(4000)
 

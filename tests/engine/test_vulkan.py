@@ -33,6 +33,20 @@ def test_the_portable_forms_tests_pass_on_lavapipe():
     assert int(re.search(r"(\d+) passed", report)[1]) > 60
 
 
+def test_the_tests_of_any_gpu_pass_on_lavapipe():
+    need("lavapipe, named by SFI_TEST_LAVAPIPE", DRIVER)
+    report = run_python(DRIVER, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("test_on_a_gpu.py")).stdout
+    assert "skipped" not in report
+
+
+def test_lavapipe_is_timed_once_and_left_for_the_cpu(tiny, tmp_path, monkeypatch):
+    need("lavapipe, named by SFI_TEST_LAVAPIPE", DRIVER)
+    monkeypatch.setenv("SFI_GGUF_CACHE", str(tmp_path))
+    program = f"import sfi_gguf; print(sfi_gguf.Model({str(tiny())!r}).n_gpu_layers)"
+    assert run_python(DRIVER, "-c", program).stdout == "0\n"
+    assert re.search(r'llvmpipe.*\(Vulkan [1-9].*\s+"value": 0', (tmp_path / "devices.json").read_text())
+
+
 def test_without_a_driver_a_vulkan_build_takes_fast_steps_on_the_cpu_and_says_nothing(tiny, tmp_path):
     program = f"""
 import sfi_gguf

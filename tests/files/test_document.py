@@ -133,7 +133,7 @@ def test_files_go_before_the_question_with_their_names():
     assert attach([], "Why?") == "Why?"
     assert attach([one], "Why?") == "one\n\n--- End of a ---\n\nWhy?"
     assert attach([one, two], "Why?") == (
-        "--- File: a ---\none\n--- End of file ---\n\n--- File: b ---\ntwo\n--- End of file ---\n\nWhy?"
+        "one\n\n--- End of a ---\n\n--- File: b ---\ntwo\n--- End of file ---\n\nWhy?"
     )
 
 

@@ -1,12 +1,16 @@
 """Looks inside the portable form of the op, on any back end. With SFI_TEST_VULKAN set, tests run it on that GPU."""
 
 import ctypes
+import itertools
 import math
 import os
 import re
 from collections import Counter
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -24,6 +28,7 @@ ON_VULKAN = bool(os.environ.get("SFI_TEST_VULKAN"))
 _base = ctypes.CDLL(str(next(sfi_gguf.llama_cpp._base_path.glob("*sfi-ggml-base.*"))))
 _op_name = ctypes.CFUNCTYPE(c_char_p, c_int)(("ggml_op_name", _base))
 _buffer_name = ctypes.CFUNCTYPE(c_char_p, c_void_p)(("ggml_backend_buffer_name", _base))
+_is_host = ctypes.CFUNCTYPE(c_bool, c_void_p)(("ggml_backend_buffer_is_host", _base))
 n_bytes = ctypes.CFUNCTYPE(c_size_t, c_void_p)(("ggml_nbytes", _base))
 _get = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_size_t, c_size_t)(("ggml_backend_tensor_get", _base))
 _KV_NAME = re.compile(rb"(cache_[kv]|sfi_codes)_l\d+")
@@ -206,3 +211,34 @@ def count_steps(path, config, n_rows, **options):
         counts[name] = llm.n_ops, llm.n_bytes
     llm.close()
     return counts
+
+
+class Traffic(NamedTuple):
+    n_bytes: int  # of the tensors that the scheduler copies between the host and a device
+    n_waits: int  # changes from the one to the other
+
+
+class Bused(Traced):
+    def __init__(self, *arguments, **options):
+        self.copies, self.places = {}, []
+        super().__init__(*arguments, **options)
+
+    def on_node(self, op, node):
+        self.places.append(_is_host(node.buffer))
+        self.copies |= {each.contents.name: n_bytes(each) for each in node.src if each and b"#" in each.contents.name}
+
+
+def count_traffic(path, n_rows):
+    """Of a fast step with the weights on the GPU and all KV in RAM. The logits come back too, as in stock."""
+    in_ram = partial(native.make_context, placement=native.ALL_IN_RAM)
+    with mock.patch.object(native, "make_context", lambda model, params, sfi, *_: in_ram(model, params, sfi)):
+        llm = load(path, Bused, n_ctx=n_rows, n_batch=8, n_gpu_layers=-1, n_threads=1)
+    llm.n_tokens = n_rows - 8
+    assert native.fill_cache(llm.ctx, llm.n_tokens)
+    llm.input_ids[: llm.n_tokens] = 301
+    for _ in range(2):
+        llm.copies, llm.places = {}, []
+        llm.eval([300])
+    assert llm.sfi_stats.fast_steps == 1
+    llm.close()
+    return Traffic(sum(llm.copies.values()), len(list(itertools.groupby(llm.places))) - 1)

@@ -321,6 +321,30 @@ def write_lora(path, model_path_family="llama", seed=1):
     return _finish(writer, adapter, path)
 
 
+def write_encoder(path, n_positions, pooling=None):
+    """A BERT of one layer. It has no KV cache, and a weight for each position that it can read."""
+    width, rng = 64, np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "bert")
+    sizes = {"context_length": n_positions, "block_count": 1, "embedding_length": width, "feed_forward_length": width}
+    for key, value in {**sizes, "attention.head_count": 2}.items():
+        writer.add_uint32(f"bert.{key}", value)
+    if pooling:
+        writer.add_uint32("bert.pooling_type", pooling)
+    writer.add_layer_norm_eps(1e-5)
+    writer.add_causal_attention(False)
+    writer.add_token_type_count(1)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(PIECES)
+    writer.add_token_types([int(kind) for _, kind in _TOKENS])
+    writer.add_token_scores([float(len(piece)) for piece in PIECES])
+    rows = {"token_embd": N_VOCAB, "position_embd": n_positions}
+    rows |= {f"blk.0.{name}": width for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down")}
+    tensors = {f"{name}.weight": rng.standard_normal((n, width), np.float32) / 8 for name, n in rows.items()}
+    for name in ("token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm"):
+        tensors |= {f"{name}.weight": np.ones(width, np.float32), f"{name}.bias": np.zeros(width, np.float32)}
+    return _finish(writer, tensors, path)
+
+
 def _finish(writer, tensors, path, quantized=False):
     q8_0 = gguf.GGMLQuantizationType.Q8_0
     for name, tensor in tensors.items():
