@@ -75,7 +75,8 @@ llama_context * sfi_init_from_model(llama_model * model, const llama_context_par
         // The op reads V row by row, which is flash attention's layout.
         llama_context_params ours = *params;
         ours.flash_attn_type      = LLAMA_FLASH_ATTN_TYPE_ENABLED;
-        ours.n_rs_seq             = std::max(ours.n_rs_seq, count_snapshots(*model, ours, *options));
+        ours.offload_kqv &= options->n_in_ram == 0 || model->devices.size() == 1; // which also ends their pipeline
+        ours.n_rs_seq = std::max(ours.n_rs_seq, count_snapshots(*model, ours, *options));
 
         llama_context * ctx = sfi::new_llama_context(*model, ours, options->reserves != 0, options->n_in_ram);
         *reason             = ctx ? attach(*ctx, *options) : "the model does not run with flash attention's layout";

@@ -34,8 +34,17 @@ void sfi_get_footprint(llama_context * ctx, sfi_footprint * footprint) {
         for (const auto & [type, bytes] : ours->layers().memory_breakdown()) {
             footprint->context[is_on_gpu(type)] += int64_t(bytes);
         }
+        // A draft's peaks: logits and their watched part, and on Vulkan a copy of K.
+        if (const sfi::Layer * layer = ours->layers().last_off_cpu_op()) {
+            const sfi::Shape & s = layer->shape;
+            footprint->context[sfi::is_gpu(layer->device)] +=
+                s.n_ctx * int64_t(2 * sizeof(float) * (1 + SFI_MAX_GPU_DRAFT) * s.n_head + s.n_head_kv * s.k_bytes());
+        }
         const llama_kv_cache & cache = *sfi::find_caches(ctx->get_memory()).global;
-        for (const uint32_t il : cache.get_layer_ids()) {
+        // The plan knows only the sum of several GPUs' memory, and their pipeline would keep four copies of a layer's
+        // KV.
+        for (const uint32_t il :
+             ctx->get_model().devices.size() == 1 ? cache.get_layer_ids() : std::vector<uint32_t>()) {
             footprint->gpu_caches += is_on_gpu(ggml_backend_buffer_get_type(cache.get_k_storage(int32_t(il))->buffer));
         }
     }

@@ -102,6 +102,12 @@ class StepInput : public llm_graph_input_i {
                (!built_ || built_->second == portable::Form(built_->first, last_step(built_->first)));
     }
 
+    // One view for all layers, since the scheduler would copy each to the GPU and wait for it.
+    ggml_tensor * of_token(ggml_context * context, int i) {
+        ggml_tensor *& view = views_[i];
+        return view         = view ? view : ggml_view_1d(context, tensor, tensor->ne[0], i * tensor->nb[1]);
+    }
+
     // The portable form has a graph for each kind of step. All layers' forms change together.
     Step step_to_build(const Shape & shape) {
         const Step step = last_step(shape);
@@ -130,6 +136,7 @@ class StepInput : public llm_graph_input_i {
     const int64_t n_kv_;
     const bool    causal_;
 
+    std::array<ggml_tensor *, SFI_MAX_STEPS>        views_{};
     std::optional<std::pair<Shape, portable::Form>> built_;
 };
 
@@ -204,12 +211,13 @@ ggml_tensor * build_portable(const llm_graph_context & graph, const Shape & s, c
 }
 
 // A GPU's own op takes one token, so a draft has a node for each. The weights are still read once.
-ggml_tensor * build_on_device(const llm_graph_context & graph, const Shape & s, Sources sources, const Home & home) {
-    ggml_tensor *q = sources[kSrcQ], *steps = sources[kSrcStep], *out = nullptr;
+ggml_tensor * build_on_device(const llm_graph_context & graph, const Shape & s, Sources sources, StepInput & step,
+                              const Home & home) {
+    ggml_tensor *q = sources[kSrcQ], *out = nullptr;
     for (int i = 0; i < s.n_tokens; ++i) {
         if (s.n_tokens > 1) {
             sources[kSrcQ]    = ggml_view_3d(graph.ctx0, q, s.d_k, s.n_head, 1, q->nb[1], q->nb[2], i * q->nb[2]);
-            sources[kSrcStep] = ggml_view_1d(graph.ctx0, steps, steps->ne[0], i * steps->nb[1]);
+            sources[kSrcStep] = step.of_token(graph.ctx0, i);
         }
         ggml_tensor * node = new_node(graph.ctx0, s.with_tokens(1), sources, home.device_op());
         ggml_backend_sched_set_tensor_backend(graph.sched, node, home.backend); // see `pin`
@@ -306,7 +314,7 @@ ggml_tensor * build_attn(const llm_graph_context & graph, ggml_tensor * q, ggml_
         }
         if (!step->variant.is_stock) {
             ggml_tensor * out = home.op == Op::device
-                                    ? build_on_device(graph, shape, sources, home)
+                                    ? build_on_device(graph, shape, sources, *step, home)
                                     : build_portable(graph, shape, sources, *step, *layer, home.backend);
             return out ? out : flash_attention(home.backend);
         }

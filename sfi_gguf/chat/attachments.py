@@ -87,16 +87,17 @@ class Attachments:
     ) -> list[Message]:
         """`messages`, and one more. A file that they have already stays in its place, with its new text.
 
-        One that the model no longer sees moves to the new message.
+        One that would there be `unseen` moves to the new message.
         """
         held, changes, new = self.within(messages) if documents else [], dict[Document, Document | None](), []
         by_file = {key: each for each in held for key in (each, _file_of(each))}
         for document in dict.fromkeys(documents):
             old = by_file.get(_file_of(document)) or by_file.get(document)
-            if old is None or old in unseen:
+            moves = old is not None and replace(document, name=old.name) in unseen
+            if old is None or moves:
                 new.append(document)
-            if old is not None and (old in unseen or old.text != document.text):
-                changes[old] = None if old in unseen else replace(document, name=old.name)
+            if old is not None and (moves or old.text != document.text):
+                changes[old] = None if moves else replace(document, name=old.name)
         content = attach(new, words) or ", ".join(each.name for each in documents)
         return [*self.replaced(messages, changes), {"role": "user", "content": content}]
 

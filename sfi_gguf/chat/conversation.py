@@ -237,10 +237,10 @@ class Conversation:
         self._attachments.add(documents := read_files(files))
         return _Sent(documents, text or "") if documents or text is not None else None
 
-    def _with(self, history: list[Message], sent: _Sent | None) -> list[Message]:
+    def _with(self, history: list[Message], sent: _Sent | None, unseen: Sequence[Document] = ()) -> list[Message]:
         if sent and sent.documents:
             checked_messages(history)  # it is about to be looked through
-        return self._attachments.sent(history, *sent, self._state.unseen) if sent else history
+        return self._attachments.sent(history, *sent, unseen) if sent else history
 
     def _chosen(self, options: Options) -> Options:
         return checked({**self.options, **checked(options)})
@@ -263,18 +263,22 @@ class Conversation:
         history: list[Message] = []
         asked: list[Message] = []  # that, with what is sent
 
-        def current() -> list[Message]:
+        def current(unseen: Sequence[Document] = ()) -> list[Message]:
             nonlocal replaced, history, asked
             history = list(self._messages)
             if again and history and history[-1].get("role") == "assistant":
                 replaced = history.pop()
             elif options.get("continue_final_message") and history:
                 replaced = history[-1]
-            return checked_messages(asked := self._with(history, sent))
+            return checked_messages(asked := self._with(history, sent, unseen))
 
         def submit(shown: Callable[[], list[Message]], view: View | None = None) -> Channel:
             def make_task() -> Task:
                 task = self._task(shown(), options, view, has_replied=again and replaced is not None)
+                if sent and sent.documents and task.n_dropped and not view:
+                    unseen = [each for each in task.documents if not is_shown(each, task.prompt.text)]
+                    if (moved := current(unseen)) != task.messages:
+                        task = self._task(moved, options, None, has_replied=False)
                 return replace(task, only_reads=only_reads)
 
             def keep(task: Task, result: Result) -> None:
@@ -305,8 +309,6 @@ class Conversation:
         if not (self._state.today and (has_replied or any(message["role"] == "assistant" for message in shown))):
             self._state.today = date.today()
         task = self._responder.chat_task(shown, options, self._state, self._attachments.within(shown), view)
-        may_be_unseen = task.documents if task.n_dropped and not view else ()
-        self._state.unseen = [each for each in may_be_unseen if not is_shown(each, task.prompt.text)]
         self._in_context, self._last_tools = None, options.get("tools") or ()
         return task
 

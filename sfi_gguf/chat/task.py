@@ -41,7 +41,6 @@ class ConversationState:
     picked: dict[str, Picked] = field(default_factory=dict)  # by `Asked.key`
     way: Literal["skim", "parts"] | None = None  # of the last reply's `Coverage`
     coverage: dict[str, Coverage] = field(default_factory=dict)  # by `Asked.key`
-    unseen: Sequence[Document] = ()  # that the last prompt had no room for
 
 
 @dataclass(frozen=True, kw_only=True)

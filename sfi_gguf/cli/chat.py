@@ -74,17 +74,7 @@ def run(args: argparse.Namespace) -> int:
     from sfi_gguf.files.read import STDIN
 
     # Everything that a typo can spoil comes before a download, and before the model is loaded.
-    question, schema = _question(args), args.schema and _schema(args.schema)
-    documents = read_files(map(Matches, args.file), encoding=args.encoding, exclude=args.exclude)
-    if ["-"] not in args.file and (args.words or ((args.prompt or args.once) and not args.file)):
-        documents += stdin.piped_document(args.encoding, wait=not args.prompt)
-    if args.once and not (question or documents):
-        raise InputError("--once has nothing to answer; pipe a text in, or give -f or a QUESTION")
-    once = (bool(question) or args.once) and not args.interactive
-    if args.json and not once and "json" in args.given:
-        raise InputError("--json is for one answer; give a QUESTION or --once, and no -i")
-    if not once and any(document.name == STDIN for document in documents):
-        stdin.return_to_terminal()
+    question = _question(args)
     if not args.no_history:
         recent.move_out_of_cache()
     earlier = recent.last() if args.resume else args.load and recent.saved_path(args.load)
@@ -99,6 +89,17 @@ def run(args: argparse.Namespace) -> int:
         note(f"using {name}, as last time")
     keeps_system = earlier and args.given.isdisjoint(("system_prompt", "system_prompt_file")) and not names_preset
     system = None if keeps_system else system_message(args)
+    schema = args.schema and _schema(args.schema)
+    documents = read_files(map(Matches, args.file), encoding=args.encoding, exclude=args.exclude)
+    if ["-"] not in args.file and (args.words or ((args.prompt or args.once) and not args.file)):
+        documents += stdin.piped_document(args.encoding, wait=not args.prompt)
+    if args.once and not (question or documents):
+        raise InputError("--once has nothing to answer; pipe a text in, or give -f or a QUESTION")
+    once = (bool(question) or args.once) and not args.interactive
+    if args.json and not once and "json" in args.given:
+        raise InputError("--json is for one answer; give a QUESTION or --once, and no -i")
+    if not once and any(document.name == STDIN for document in documents):
+        stdin.return_to_terminal()
 
     from sfi_gguf.cli.repl.loop import converse
     from sfi_gguf.cli.repl.session import Session

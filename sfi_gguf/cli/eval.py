@@ -54,12 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser, policies: tuple[str, ...]) ->
     add("--policies", type=options.list_of(options.one_of(*policies)), default=policies[:2], metavar="NAME,...",
         help=f"beside dense, from {', '.join(policies)} (default: the first two)")  # fmt: skip
     add("--documents", type=number, default=1, metavar="N", help="or long replies, problems or chats (default: 1)")
-    add(
-        "--cases", type=number, default=3, metavar="N", help="for a task in a document, up to 28, or forks (default: 3)"
-    )
+    add("--cases", type=options.int_between(0, 2**31 - 1), default=3, metavar="N",
+        help="for a task in a document, up to 28; or forks of a trace, where 0 is KL alone (default: 3)")  # fmt: skip
     add("--enough", type=number, metavar="N", help="end a task once dense has N cases right (default: ask them all)")
     add("--tokens", type=options.int_between(1, 1000), default=200, metavar="N", help="to continue (default: 200)")
-    add("--reply", type=options.int_between(200, 65536), default=2600, metavar="N", help="long reply (default: 2600)")
+    add("--reply", type=options.int_between(200, 65536), metavar="N",
+        help="tokens in a long reply (default: 2600), or at most in reasoning (twice the depth)")  # fmt: skip
     add("-t", "--threads", type=options.thread_count, metavar="N", help="default: the performance cores")
     options.add_measured_gpu_layers(parser)
     add("--no-cache", action="store_true", help="do not keep the documents' KV on disk (up to 10 GB)")
@@ -83,6 +83,8 @@ def compare(args: argparse.Namespace, policies: tuple[Policy, ...]) -> int:
     if not any(wanted <= set(group) for group in (TASKS, LONG_TASKS, BOOK_TASKS)):
         apart = ", ".join(BOOK_TASKS if wanted & set(BOOK_TASKS) else LONG_TASKS)
         raise InputError(f"the tasks {apart} run by themselves; give the other --tasks in another run")
+    if not args.cases and not wanted <= set(LONG_TASKS):
+        raise InputError("each task needs at least one case; give --cases 1 or more")
     is_book = wanted <= set(BOOK_TASKS)
     prose = "" if is_book else corpus.prose_from(args.text)
     model, cache = resolve(args.model), None if args.no_cache else eval_cache_folder()

@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError('serve needs the server extra: pip install "sfi-gguf[server]", or ".[server]" in a clone')
 
     from sfi_gguf.cli.offers import Offers
+    from sfi_gguf.runtime import host
     from sfi_gguf.server import Models, Server, Settings, listen
 
     settings = Settings(
@@ -64,6 +65,7 @@ def run(args: argparse.Namespace) -> None:
         defaults=reply_options(args),
     )
     log = logging.getLogger("sfi_gguf.server")
+    host.map_large_blocks()
     with listen(settings) as listener:  # a port in use is known before a model is loaded
         offers = Offers(args)
         with closing(Models(settings, offers.chat, offers.embedding, offers.listed, offers.cache)) as models:

@@ -17,6 +17,8 @@ VARIABLE = "SFI_GGUF_SETTINGS"
 FORMAT_VERSION = 1
 RUNNING = ("chat", "serve")  # the commands whose flags may stand at the top, and in a preset
 _EXCLUSIVE = (("system_prompt", "system_prompt_file"), ("resume", "load"))
+_PATHS = ("file", "schema", "system_prompt_file", "chat_template_file", "text", "questions")
+_MODELS = ("model_flag", "draft_model", "embedding_model", "lora")
 
 Flags = dict[str, Any]  # as argparse would give them, by their `dest`
 
@@ -133,10 +135,19 @@ class _Reader:
                 nearest = difflib.get_close_matches(_flag(key)[:100], [*actions, *also_known], n=1, cutoff=0)
                 self._refuse(where + key, "there is no such setting" + "".join(f"; did you mean {n}?" for n in nearest))
             try:
-                flags[action.dest] = _value(action, value, flags.get(action.dest))
+                flags[action.dest] = _value(action, self._anchored(action.dest, value), flags.get(action.dest))
             except argparse.ArgumentTypeError as error:
                 self._refuse(where + key, str(error))
         return flags
+
+    def _anchored(self, dest: str, value: object) -> object:
+        """A path starts from the settings' own folder, so that the current one has no say."""
+        if isinstance(value, list):
+            return [self._anchored(dest, each) if isinstance(each, str) else each for each in value]
+        if not isinstance(value, str) or value.strip()[:1] in ("", "{", "-"):
+            return value
+        is_path = dest in _PATHS or (dest in _MODELS and re.search(r"^[.~]|^[^:]*\.gguf$", value, re.I))
+        return str(self._path.parent / os.path.expanduser(value)) if is_path else value  # noqa: PTH111
 
     def _refuse(self, key: str, problem: str) -> NoReturn:
         raise InputError(f"{self._path}: {key:.100}: {problem}")

@@ -65,7 +65,7 @@ class Context:
         self._steps: Steps | None = None
         if sfi and not self.off_reason:
             self._steps = Steps(self.ctx, sfi, Vocabulary(piece), is_hybrid=self.is_recurrent)
-        self.draft_costs = Costs(on_gpu=bool(self.status.has_gpu))
+        self.draft_costs = Costs(on_gpu=bool(self.status.has_gpu) and not self.status.cpu_layers)
         self.flash_attn = bool(self._steps or params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED)
         self._model = model
         self._quiet = quiet

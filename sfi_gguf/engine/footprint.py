@@ -93,7 +93,8 @@ def placements(measure: Callable[[Placement], Footprint], *, in_ram: bool) -> It
         yield ALL_ON_GPU, (whole := measure(ALL_ON_GPU))
         if not (n_caches := whole.n_gpu_caches):
             return
-        one, every = measure(Placement(1)), measure(ALL_IN_RAM)
-        yield from ((Placement(n), one.towards(every, (n - 1) / (n_caches - 1))) for n in range(1, n_caches))
+        for n in range(1, n_caches):  # only the first layer and the last change more than their own KV
+            one, most = measure(Placement(1)), measure(Placement(n_caches - 1))
+            yield Placement(n), one.towards(most, (n - 1) / max(n_caches - 2, 1))
     for placement in (ALL_IN_RAM, PARKED):
         yield placement, measure(placement)

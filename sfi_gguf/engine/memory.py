@@ -140,7 +140,11 @@ class Capacity:
         longest = self.ram_for([Shape(self.n_ctx, self.preferred)])
         self._spills = any(self.placement_of(Shape(n, types)).n_in_ram for types, n in self.limits.items())
         for types in self.limits if self._spills else ():  # while the model is there to be measured
-            self._measured(types, self.n_gpu_layers, PARKED)
+            list(
+                placements(
+                    functools.partial(self._measured, types, self.n_gpu_layers), in_ram=not requested.offload_kqv
+                )
+            )
         self.reserves = not self.n_gpu_layers and addresses > self._in_ram(weights) + _MANY * longest
 
     @property
@@ -178,8 +182,10 @@ class Capacity:
         """The length of a new context for `n_tokens`."""
         limit = self.limits[types]
         size = SHORT if n_tokens + _STEP <= SHORT else self.shape_for(2 * n_tokens, types).size
+        if self._spills and size > SHORT:
+            return max(self._size_beside_ram(n_tokens, Shape(size, types)), self.smallest)
         # A longer one starts as a copy of this. Where the two would not fit, take the longest now.
-        is_crowded = size > SHORT and not self.fits([Shape(limit, types), self.parked(Shape(size, types))])
+        is_crowded = size > SHORT and not self.fits([Shape(limit, types), Shape(size, types)])
         return max(limit if self.reserves or is_crowded else min(size, limit), self.smallest)
 
     def ram_for(self, contexts: Sequence[Shape]) -> int:
@@ -204,6 +210,13 @@ class Capacity:
         if self._requested.n_ctx:
             return f"shorten it, or raise the limit with -c {wanted} (n_ctx)"
         return f"{self._bound()} limits it, so shorten it, close other programs, or try -c {wanted} (n_ctx)"
+
+    def _size_beside_ram(self, n_tokens: int, roomy: Shape) -> int:
+        """Rows to spare would put layers in RAM. So it has as many as fit on the GPU, or else few."""
+        least = self.shape_for(n_tokens + REPLY_ROOM, roomy.types).size
+        sizes = (Shape(size, roomy.types) for size in range(roomy.size, least - 1, -_UNIT))
+        on_gpu = next((shape for shape in sizes if not self.placement_of(shape).n_in_ram), None)
+        return (on_gpu or self.shape_for(max(n_tokens * 5 // 4, least), roomy.types)).size
 
     def _choose_limits(self, room_if_named: int) -> dict[KvTypes, int]:
         limits = {self.preferred: self._limit(self.preferred)}
@@ -263,7 +276,10 @@ class Capacity:
         planned = self._requested.n_ctx or min(self._longest, _PLANNED)
 
         def too_many(n: int, types: KvTypes = self.preferred) -> bool:
-            return self._vram_for([Shape(planned, types), Shape(SHORT, types)], n) > self._vram
+            long, short = (self._placed(Shape(size, types), n)[0] for size in (planned, SHORT))
+            # Where some layers stay off anyway, one more is not worth the CPU's reading, or a short chat's KV.
+            is_crammed = n < every and (long.reads_on_cpu or (short.n_in_ram > 0 and self._requested.offload_kqv))
+            return is_crammed or self._vram_for([Shape(planned, types), Shape(SHORT, types)], n) > self._vram
 
         if not too_many(every) or (self._can_fall_back(every) and not too_many(every, _FALLBACK)):
             return every

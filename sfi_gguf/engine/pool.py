@@ -44,6 +44,7 @@ class Pool:
                 return None
             raise runner.failure()
         self.slots.touch(slot)
+        self.slots.unpark(slot)
         if kept.get(slot, 0) < min(slot.n_prompt, len(slot.context.tokens)) - _SMALL_LOSS:
             self._store(slot)  # before it is written over
         self._last_offered = slot.storing = None

@@ -77,13 +77,15 @@ class Slots:
             self._park_for(source, shape)
         if not self._make_room(shape, spared=source):
             return None
-        # Other programs may have taken memory since it was counted. So again: with little room to spare, and alone.
+        # Other programs may have taken memory since it was counted. So again: with little to spare, alone, off the GPU.
         least = size if source else min(size, self._capacity.least_size(n_tokens))
-        for attempt, alone in ((size, False), (least, False), (least, True)):
+        small = Shape(min(shape.size, least), types)
+        attempts = [(size, shape, False), (least, small, False), (least, small, True)]
+        for attempt, counted, alone in dict.fromkeys([*attempts, (least, self._capacity.parked(small), True)]):
             if alone:
                 self._drop_idle(shape, source)
             try:
-                return self._open(attempt, Shape(min(shape.size, attempt), types), owner)
+                return self._open(attempt, counted, owner)
             except ModelError as error:
                 failure = error
         if source or any(slot.busy for slot in self.all):
@@ -107,6 +109,12 @@ class Slots:
                 return False
         slot.shape = shape
         return True
+
+    def unpark(self, slot: Slot) -> None:
+        """Brings it back to the GPU, if there is room there now."""
+        usual = slot.shape._replace(is_parked=False)
+        if slot.shape.is_parked and self._capacity.fits([usual, *(each.shape for each in self.all)]):
+            self._move(slot, usual)
 
     def blank(self) -> closing[Context]:
         """A small context, for a trial."""
@@ -145,6 +153,7 @@ class Slots:
         return types
 
     def _context(self, size: int, shape: Shape) -> Context:
+        self.before_taking(self._capacity.ram_for([shape]))
         config = replace(self.config, placement=self._capacity.placement_of(shape))
         return Context.open(self._weights, config, size, shape.types, n_committed=shape.size)
 
@@ -153,16 +162,19 @@ class Slots:
         parked, fits = self._capacity.parked(source.shape), self._capacity.fits
         if fits([copy, source.shape]) or not (fits([copy, parked]) and fits([source.shape, parked])):
             return
+        if self._make_room(parked, spared=source):
+            self._move(source, parked)
+
+    def _move(self, slot: Slot, shape: Shape) -> None:
+        """It stays as it is if that fails."""
         with suppress(ModelError):
-            if self._make_room(parked, spared=source):
-                context = self._context(source.shape.size, parked)
-                context.copy_from(source.context, len(source.context.tokens))
-                if context.tokens:
-                    context, source.context, source.shape = source.context, context, parked
-                context.close()
+            context = self._context(shape.size, shape)
+            context.copy_from(slot.context, len(slot.context.tokens))
+            if len(context.tokens) == len(slot.context.tokens):
+                context, slot.context, slot.shape = slot.context, context, shape
+            context.close()
 
     def _open(self, size: int, shape: Shape, owner: object | None) -> Slot:
-        self.before_taking(self._capacity.ram_for([shape]))
         context = self._context(size, shape)
         self.all.append(slot := Slot(context, shape, owner, min(size, self._capacity.limits[shape.types])))
         if self.config.sfi and context.off_reason:

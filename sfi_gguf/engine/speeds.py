@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import logging
+import math
 import os
 import platform
 import time
@@ -24,6 +25,7 @@ VARIABLE = "SFI_GGUF_BREAK_EVEN"
 
 _log = logging.getLogger("sfi_gguf")
 _LENGTHS = (2560, 4096, 8192, 16384, 32768, 65536)
+_TELLING = 16384  # rows; with fewer, most of both times is that of starting the ops
 _MARGIN = 1.1  # on a fast step, for the slow ones and for noise
 _PATIENCE = 3.0  # seconds, beside those in which shaders compile
 _UNKNOWN = 32768  # the break-even where nothing could be timed
@@ -32,6 +34,7 @@ _HOPELESS = 10  # times as slow, in a first trial that is small enough for any d
 # At 16,000 tokens a GPU's dense attention about doubles the work of reading, and the CPU's sparse one adds a quarter.
 _DENSE_READING = 1.6
 _MAX_AGE = 90 * 86400  # seconds; not every change of a machine shows in a key
+_unwritten: dict[object, int | None] = {}
 
 
 class _Entry(BaseModel):
@@ -55,14 +58,15 @@ def break_even(ctx: int) -> int:
     name, seconds = ctypes.create_string_buffer(256), (ctypes.c_double * 2)()
 
     def measure() -> int | None:
-        timings, deadline = [], None
+        timings, deadline = [], math.inf
         for n_rows in _LENGTHS:
-            if (deadline and time.monotonic() > deadline) or not native.time_steps(ctx, n_rows, seconds, name):
+            is_late = n_rows > _TELLING and time.monotonic() > deadline
+            if is_late or not native.time_steps(ctx, n_rows, seconds, name):
                 break
             timings.append((n_rows, seconds[0], seconds[1]))
-            deadline = deadline or time.monotonic() + _PATIENCE
+            deadline = min(deadline, time.monotonic() + _PATIENCE)
         _log.debug("rows, and the seconds of upstream's attention and of a fast step: %s", timings)
-        return crossing(timings) if len(timings) > 1 else None
+        return crossing(timings) if timings and timings[-1][0] >= _TELLING else None
 
     native.time_steps(ctx, 0, seconds, name)
     found = _kept(f"break-even, {name.value.decode()}", measure)
@@ -101,17 +105,23 @@ def gpu_beats_cpu(n_threads: int) -> bool:
 
 
 def _kept(question: str, measure: Callable[[], int | None]) -> int | None:
-    """An answer that is damaged, old, or from another device, driver or release is measured again. None is not kept."""
+    """An answer that is damaged, old, or from another device, driver or release is measured again.
+
+    None, and what cannot be written, last only as long as the process.
+    """
     devices = ", ".join(f"{gpu.name} ({gpu.backend} {gpu.driver})" for gpu in backend.gpus())
     key = f"{__version__}; {platform.platform()}; {devices}; {question}"
     if entry := _entries().get(key):
         return entry.value
+    if (place := (cache_folder(), key)) in _unwritten:
+        return _unwritten[place]
     with backend.logged():
-        value = measure()
+        value = _unwritten[place] = measure()
     if value is not None:
         content = _File(format_version=1, entries=_entries() | {key: _Entry(value=int(value), time=time.time())})
         with contextlib.suppress(OSError):
             write_atomic(cache_folder() / "devices.json", content.model_dump_json(indent=1).encode())
+            del _unwritten[place]
     return value
 
 

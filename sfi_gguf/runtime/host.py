@@ -8,6 +8,8 @@ import psutil
 
 from sfi_gguf.runtime import cgroups, cores
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as in malloc.h
+
 
 class Ram(NamedTuple):
     total: int
@@ -44,3 +46,13 @@ def give_back_freed_memory() -> None:
     """glibc keeps what is freed in the middle of its heaps, so a server would grow with the largest requests."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def map_large_blocks() -> None:
+    """For a process of our own that makes many contexts, each with 20 MB that it hardly touches.
+
+    Once it has freed such a block, glibc takes the next from its heap, where the pages are resident already.
+    """
+    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        set_option(_MMAP_THRESHOLD, 4 << 20)
+        set_option(_TRIM_THRESHOLD, 8 << 20)  # which no longer follows the other

@@ -39,7 +39,7 @@ def create_app(models: Models, jobs: Jobs, loopback: bool) -> FastAPI:
     @app.get("/health")
     @app.get("/v1/health", include_in_schema=False)
     async def health() -> Json:
-        return {"status": "ok", "requests": len(jobs)}
+        return {"status": "ok", "requests": len(jobs) + models.n_waiting}
 
     @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def front_page(request: Request) -> Response:

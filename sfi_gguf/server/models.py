@@ -19,7 +19,7 @@ from sfi_gguf.engine.prompt_cache import PromptCache
 from sfi_gguf.errors import SfiError
 from sfi_gguf.runtime import backend, host
 from sfi_gguf.server.errors import RETRY_AFTER, ApiError, client_gone, log, shutting_down
-from sfi_gguf.server.offers import Offer
+from sfi_gguf.server.offers import Offer, key_of
 from sfi_gguf.server.service import Service
 from sfi_gguf.server.settings import Settings
 from sfi_gguf.threads import start_daemon, to_thread
@@ -38,6 +38,7 @@ class Loaded:
     n_users: int = 0
     used: float = field(default_factory=time.monotonic)
     is_wanted_gone: bool = False  # another needs its memory, so it takes no more requests
+    lacks_memory: bool = False  # its thread waits for another model to go
 
     @property
     def seconds_left(self) -> float:
@@ -65,7 +66,7 @@ class Models:
         self._changed = threading.Condition()  # guards `_loaded`
         self._unloading = threading.RLock()
         self._turn = asyncio.Lock()  # of the one request that is loading, or waiting for room
-        self._n_waiting = 0
+        self.n_waiting = 0
         self._free = host.ram().available  # with no model loaded
         self._is_closed = False
         self._timer = start_daemon(self._unload_expired, "sfi-gguf keep-alive")
@@ -105,8 +106,10 @@ class Models:
         if default and name in (None, "", default.name):
             return default
         offers = self.offers()
-        named = [each for each in [*offers, *self._listed[1]] if name and each.answers_to(name)]
-        named = [each for each in named if each.name == name] or named
+        every, key = [*offers, *self._listed[1]], key_of(name or "")
+        named = [each for each in every if key_of(each.name) == key]
+        if len(untagged := [each for each in offers if each.name.lower().partition(":")[0] == key]) == 1:
+            named += untagged
         if not name:
             named = [each.offer for each in self.loaded() if each.offer.embeds == bool(embeds)]
         offer = next((each for each in offers if named and named[0].is_same_as(each)), None)
@@ -127,10 +130,10 @@ class Models:
         """It stays loaded until `release`. If there is no room, this waits for running replies to end."""
         if loaded := self._take(offer):
             return loaded
-        if self._n_waiting > self.settings.queue:
+        if self.n_waiting > self.settings.queue:
             message = "Too many requests are waiting for a model. Try again later, or start with a larger --queue."
             raise ApiError(429, "queue_full", message, headers=RETRY_AFTER)
-        self._n_waiting += 1
+        self.n_waiting += 1
         try:
             async with self._turn:
                 try:
@@ -139,16 +142,19 @@ class Models:
                             return loaded
                         await asyncio.sleep(_POLL)
                     raise client_gone()
+                except SfiError as error:
+                    message = f"{offer.name} cannot be loaded: {error}"
+                    raise ApiError(500, "model_error", message, cause=message) from None
                 finally:
                     for each in self.loaded():
                         each.is_wanted_gone = False
         finally:
-            self._n_waiting -= 1
+            self.n_waiting -= 1
 
     def release(self, loaded: Loaded, keep_alive: float | None = None) -> None:
         with self._changed:
             loaded.n_users, loaded.used = loaded.n_users - 1, time.monotonic()
-            loaded.keep_alive = self._keep_alive(loaded.offer) if keep_alive is None else keep_alive
+            loaded.keep_alive = keep_alive if keep_alive is not None and loaded.keep_alive else loaded.keep_alive
             self._changed.notify()
 
     def unload(self, offer: Offer) -> None:
@@ -197,21 +203,23 @@ class Models:
         """None while it has to wait for room."""
         if loaded := self._take(offer):
             return loaded
-        n_bytes = offer.least_bytes()  # a damaged file fails here, and unloads nothing
+        if offer.name in self._loaded:  # it is about to go
+            return None
+        n_bytes = offer.least_bytes()  # a model that cannot be loaded fails here, and unloads nothing
         with self._unloading:
-            while (others := self.loaded()) and (in_way := self._in_way(offer, n_bytes, others)):
+            while in_way := self._in_way(offer, n_bytes):
                 if not self._unload_first(in_way.__contains__):
                     self._by_need(in_way)[0].is_wanted_gone = True
                     return None
-        if not others:
+        if not self.loaded():
             self._free = host.ram().available
         try:
-            with counting_as_free(max(min(self._free - host.ram().available, _bytes_of(others)), 0)):
+            with counting_as_free(max(min(self._free - host.ram().available, _bytes_of(self._rivals(offer))), 0)):
                 service = Service(offer.name, offer.open(), offer.settings(self.settings))
         except SfiError as error:
-            if backend.NO_MEMORY in str(error) and self._unload_first(lambda _: True):
+            if backend.NO_MEMORY in str(error) and self._unload_first(self._rivals(offer).__contains__):
                 return None
-            raise ApiError(500, "model_error", f"{offer.name} cannot be loaded: {error}", cause=str(error)) from None
+            raise
         loaded = Loaded(offer, service, self._keep_alive(offer), n_users=1)
         responder_of(service.model).pool.slots.before_taking = partial(self._make_room, loaded)
         with self._changed:
@@ -222,10 +230,16 @@ class Models:
         offer.close(service.model)
         raise shutting_down()
 
-    def _in_way(self, offer: Offer, n_bytes: int, others: list[Loaded]) -> list[Loaded]:
+    def _rivals(self, offer: Offer) -> list[Loaded]:
+        """Those that may be unloaded for it. The two of the command line are meant to run side by side."""
+        spared = own if offer in (own := (self.chat, self.embedding)) else ()
+        return [each for each in self.loaded() if each.offer.name != offer.name and each.offer not in spared]
+
+    def _in_way(self, offer: Offer, n_bytes: int) -> list[Loaded]:
         """A model plans for all of a GPU's own memory."""
-        on_gpu = [each for each in others if each.service.has_own_gpu and not offer.embeds]
-        return on_gpu or (others if self._spare(others) < n_bytes else [])
+        rivals = self._rivals(offer)
+        on_gpu = [each for each in rivals if each.service.has_own_gpu and not offer.embeds]
+        return on_gpu or (rivals if self._spare(self.loaded()) < n_bytes else [])
 
     def _spare(self, every: list[Loaded]) -> int:
         """The system counts mapped weights as free, and we do not know what other programs have taken since."""
@@ -233,12 +247,28 @@ class Models:
         return min(room, host.free_addresses())
 
     def _make_room(self, own: Loaded, n_bytes: int) -> None:
-        """On that model's thread, before its contexts take more."""
-        while len(every := self.loaded()) > 1 and self._spare(every) < n_bytes:
-            if not self._unload_first(lambda each: each is not own and own.n_users > 0):
-                if host.ram().available < n_bytes:
+        """On that model's thread, before its contexts take more. Where they cannot, it waits for other replies."""
+        try:
+            while (rivals := self._rivals(own.offer)) and self._spare(self.loaded()) < n_bytes:
+                if not own.n_users or self._is_closed:  # whoever closes it waits for this thread
+                    return
+                if not self._unloading.acquire(timeout=_POLL):
+                    continue
+                try:
+                    if self._unload_first(rivals.__contains__):
+                        continue
+                finally:
+                    self._unloading.release()
+                if min(host.ram().available, host.free_addresses()) >= n_bytes:
+                    return
+                if all(each.lacks_memory for each in rivals):
                     raise runner.failure()
-                return
+                own.lacks_memory = self._by_need(rivals)[0].is_wanted_gone = True
+                time.sleep(_POLL)
+        finally:
+            for each in self.loaded() if own.lacks_memory else ():
+                each.is_wanted_gone = False
+            own.lacks_memory = False
 
     def _by_need(self, some: list[Loaded]) -> list[Loaded]:
         """The first to go first: the longest unused, but not those of the command line."""

@@ -13,6 +13,8 @@ from sfi_gguf.chat.options import Options
 from sfi_gguf.engine.memory import least_bytes
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models import Header, check_model
+from sfi_gguf.models.ollama_only import naming_another_copy
+from sfi_gguf.runtime.weights import Weights
 from sfi_gguf.server.errors import ApiError
 from sfi_gguf.server.settings import Settings
 
@@ -46,23 +48,28 @@ class Offer:
 
     def header(self) -> Header:
         try:
-            stat = self.path.stat()
-            return _header(self.path, stat.st_mtime_ns, stat.st_size)
-        except (ModelError, OSError) as error:
+            return _header(self.path, *self._stamp())
+        except ModelError as error:
             raise ApiError(500, "model_error", f"{self.name} cannot be loaded: {error}", cause=str(error)) from None
 
     def least_bytes(self) -> int:
-        return least_bytes(self.header())
+        """Raises ModelError where llama.cpp would not load it."""
+        return _least_bytes(self.path, *self._stamp())
+
+    def _stamp(self) -> tuple[int, ...]:
+        with suppress(OSError):
+            return (stat := self.path.stat()).st_mtime_ns, stat.st_size
+        return ()
 
     def settings(self, servers: Settings) -> Settings:
         return servers if self.defaults is None else replace(servers, defaults=self.defaults)
 
-    def answers_to(self, name: str) -> bool:
-        """A tag may be left out, or be Ollama's `latest`."""
-        return name.lower().removesuffix(":latest") in (own := self.name.lower(), own.partition(":")[0])
-
     def is_same_as(self, other: Offer) -> bool:
-        return self.name == other.name or (self.is_plain and other.is_plain and self.path == other.path)
+        return key_of(self.name) == key_of(other.name) or (self.is_plain and other.is_plain and self.path == other.path)
+
+
+def key_of(name: str) -> str:
+    return name.lower().removesuffix(":latest")
 
 
 def name_of(name: str, path: Path) -> str:
@@ -73,3 +80,10 @@ def name_of(name: str, path: Path) -> str:
 @functools.lru_cache(256)
 def _header(path: Path, *_: int) -> Header:
     return replace(check_model(path), tokens=())
+
+
+@functools.lru_cache(256)
+def _least_bytes(path: Path, *stamp: int) -> int:
+    with naming_another_copy(path, header := _header(path, *stamp)):
+        Weights(path, no_alloc=True).close()
+    return least_bytes(header)

@@ -67,6 +67,8 @@ def test_a_file_that_a_full_context_has_dropped_comes_back_when_attached_again(t
         chat.ask("Who?", files=["two.txt"])
         while not chat.ask(words(80)).dropped_messages:
             pass
+        chat.save("chat.json")
+        chat = Conversation.load("chat.json", model, overflow="drop", **QUICK)
         chat.ask("Why?", files=["two.txt"])
         assert (texts(chat)[0], texts(chat)[-1]) == ([], ["dog"])
 

@@ -320,6 +320,14 @@ def test_a_file_that_has_changed_is_named_until_it_is_reloaded(chat, hello, note
     assert [each.text for each in storage.read(recent.chats()[0]).documents] == ["Note c.", "Note b."]
 
 
+def test_a_reload_is_kept_on_leaving_and_takes_no_new_key(chat, hello, notes):
+    chat(hello, "-f", "notes", typed="One")
+    Path("notes/a.md").write_text("Note c.")
+    Path("notes/b.md").write_text("-----BEGIN OPENSSH PRIVATE KEY-----\n" + "b3BlbnNzaC1rZXktdjEAAAAA" * 3)
+    assert "b.md now holds a key" in chat("--continue", typed="/reload").err
+    assert [each.text for each in storage.read(recent.chats()[0]).documents] == ["Note c.", "Note b."]
+
+
 def test_attaching_again_replaces_and_drop_removes(chat, hello, notes, monkeypatch):
     editing(monkeypatch, {"EDIT": lambda: Path("notes/a.md").write_text("Note c.")})
     err = chat(hello, "-f", "notes", typed="One\nEDIT\n/read notes\nTwo\n/files drop b.md").err.replace(os.sep, "/")

@@ -104,6 +104,21 @@ def test_the_current_folder_has_no_say(monkeypatch, tmp_path):
     assert settings.path_of().parent != tmp_path and parsed("chat").temp is None
 
 
+def test_paths_start_from_the_settings_folder_or_from_home(write, tmp_path):
+    write("system-prompt-file = 'p.txt'\nchat-template-file = '~/t.jinja'\nlora = 'a/b.gguf'\nmodel = 'a/b'")
+    args, folder = parsed("chat"), tmp_path / "config"
+    assert (args.system_prompt_file, args.lora) == (str(folder / "p.txt"), str(folder / "a/b.gguf"))
+    assert (args.chat_template_file, args.default_model) == (str(Path.home() / "t.jinja"), "a/b")
+
+
+def test_a_default_preset_applies_to_files_too_and_no_switch_undoes_its_privacy(write, chat, hello, cache):
+    write(f"model = 'p'\n[presets.p]\nmodel = '{hello}'\nno-history = true\nexclude = '*.md'")
+    Path("a.txt").write_text("x" * 2000), Path("a.md").write_text("y")
+    err = chat("-f", "a.*", typed=f"/model {hello}\n/files\nWhy?").err
+    assert "a.txt" in err and "tokens  a.md" not in err and not list(cache.rglob("*.sfi-kv"))
+    assert "keeps no history" in chat(hello, typed="/model p", status=1).err
+
+
 def test_a_preset_works_as_a_name_and_is_shown(write, chat, capfd, marker, hello):
     write(f"""
         model = "a"
@@ -119,6 +134,9 @@ def test_a_preset_works_as_a_name_and_is_shown(write, chat, capfd, marker, hello
         predict = 3
     """)
     assert chat("Is it?").out == A * 2 + "\n"
+    assert (
+        chat(typed="/set max_tokens 5\n/model b\nHi").out == chat("-n", "5", typed="/model b\nHi").out == B * 5 + "\n"
+    )
     assert chat(typed="/model b\nHi").out == B * 3 + "\n"
     assert chat("--continue", "And now?").out == B * 3 + "\n"
     assert chat("b", typed=f"/model {hello}\nHi").out == "**Hello**\n" and last_chat()[0] == "Hi"

@@ -173,6 +173,22 @@ def test_what_a_gpu_cannot_hold_of_the_kv_goes_to_ram_and_the_weights_stay(n_ctx
     assert chosen.fits([Shape(131072, F16), chosen.parked(Shape(32768, F16))])
 
 
+@pytest.mark.parametrize("ram", [16, 64])
+def test_a_prompt_that_fits_on_the_gpu_is_not_put_in_ram_for_rows_to_spare(ram):
+    chosen = capacity(LLAMA_8B, ram, 8, spills=True)
+    assert [chosen.size_for(n, F16) for n in (2000, 15_000, 40_000)] == [4096, 18432, 50176]
+    assert not chosen.placement_of(Shape(18432, F16)).n_in_ram
+
+
+def test_a_model_that_a_gpu_cannot_hold_still_reads_there():
+    chosen = capacity(QWEN3_14B, 32, 8, spills=True)
+    assert chosen.n_gpu_layers > capacity(QWEN3_14B, 32, 8).n_gpu_layers
+    assert (chosen.placement_of(Shape(2048, F16)), chosen.placement_of(Shape(16384, F16)).reads_on_cpu) == (
+        (0, 0),
+        False,
+    )
+
+
 def test_a_gpu_with_room_for_little_but_the_weights_leaves_reading_to_the_cpu():
     chosen = capacity(LLAMA_8B, 32, 5.6, spills=True)
     assert (chosen.n_gpu_layers, chosen.n_ctx, chosen.placement_of(Shape(131072, F16)).reads_on_cpu) == (

@@ -139,6 +139,7 @@ def test_the_break_even_is_timed_on_the_device(opened, monkeypatch, tmp_path):
     monkeypatch.delenv(speeds.VARIABLE)
     monkeypatch.setenv("SFI_GGUF_CACHE", str(tmp_path))
     monkeypatch.setattr(speeds, "_LENGTHS", (512, 1024))
+    monkeypatch.setattr(speeds, "_TELLING", 1024)
     assert opened().break_even() >= 512
     assert "heads=8/2 sizes=64/64" in (tmp_path / "devices.json").read_text()
     assert opened(placement=ALL_IN_RAM).break_even() == 0
@@ -195,11 +196,16 @@ def test_a_cache_that_outgrows_the_gpu_moves_through_ram_and_is_not_read_again(c
     with Model(capped[0], n_threads=1) as model:
         slot = responder_of(model).pool.slots.add(4000, None)
         assert (slot.limit, slot.context.status.cpu_layers) == (8192, 0)
+        slot.owner = "another conversation"
         slot.context.fill(prompt[:8190])
         slot.n_prompt = 8190
         result = model.complete(prompt[:8200], max_tokens=2).result()
         assert (result.cached_tokens, result.sfi.slow_steps) == (8190, 1)
-        assert [each.limit for each in slots(model)] == [16384]
+        pool = responder_of(model).pool.slots
+        assert (slot.shape.is_parked, slot.context.status.cpu_layers, pool.all[-1].limit > 9000) == (True, 12, True)
+        pool.drop(pool.all[-1])
+        pool.unpark(slot)
+        assert (slot.context.status.cpu_layers, slot.context.tokens) == (0, prompt[:8190])
 
 
 def test_the_flag_keeps_all_kv_in_ram_and_reads_in_large_batches(op, tiny):

@@ -74,9 +74,14 @@ def test_a_damaged_or_stale_file_is_measured_again_and_mended(device, spoil):
     assert [each["value"] for each in json.loads(device.file.read_text())["entries"].values()] == [10_000]
 
 
-def test_without_memory_for_the_trial_it_is_cautious_and_tries_again_later(device):
-    device.most_rows = 3000
-    assert (speeds.break_even(0), device.file.exists()) == (32768, False)
+def test_without_memory_for_the_trial_it_is_cautious_and_tries_again_in_the_next_run(device):
+    device.most_rows = 5000
+    assert (speeds.break_even(0), speeds.break_even(0), device.n_trials, device.file.exists()) == (
+        32768,
+        32768,
+        3,
+        False,
+    )
 
 
 def test_the_variable_replaces_it(device, monkeypatch):

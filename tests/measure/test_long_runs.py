@@ -78,20 +78,20 @@ def test_an_agents_later_calls_need_what_only_a_much_earlier_result_has():
 
 @pytest.mark.slow
 def test_reasoning_scores_steps_by_position_and_writes_dense_traces_once(capfd, tiny, monkeypatch):
-    flags = ("--tasks", "reasoning", "--depth", 1700, "--documents", 2, "--cases", 2)
+    flags = ("--tasks", "reasoning", "--depth", 1700, "--reply", 2125, "--documents", 2)
     monkeypatch.setattr(thinking.Weights, "is_end", lambda *_: False)
     monkeypatch.setitem(policies.CONFIGS, "default", NEARSIGHTED)
     first = evaluate(capfd, tiny(n_ctx_train=8192), *flags)
     assert first["mean KL at 1,000"]["default"]["value"] > 0.05 < first["mean KL, last 1,000"]["default"]["value"]
     assert first["mean KL, last 1,000"]["default"]["n"] == 2000
-    assert (first["right: all"]["default"]["n"], first["tokens: whole"]["dense"]["value"]) == (6, 2125)
+    assert (first["right: all"]["default"]["n"], first["tokens: whole"]["dense"]["value"]) == (2, 2125)
     assert first["ended: whole"]["dense"]["value"] == 0
 
     monkeypatch.setitem(policies.CONFIGS, "default", replace(SCOUTING, recent=8000))  # which is dense
     again = evaluate(capfd, tiny(n_ctx_train=8192), *flags)
-    assert again["seconds: whole"]["dense"] == first["seconds: whole"]["dense"]
+    assert ("dense" in first["seconds: whole"], "dense" in again["seconds: whole"]) == (True, False)
     assert again["mean KL, last 1,000"]["default"]["value"] < 1e-4
-    assert again["tokens against dense: whole"]["default"]["value"] == 1
+    assert "tokens against dense: whole" not in again  # a trace that was cut tells nothing of lengths
 
 
 def test_a_trace_ends_with_its_reasoning_and_its_answer_is_checked(capfd, tmp_path, monkeypatch):
@@ -100,7 +100,10 @@ def test_a_trace_ends_with_its_reasoning_and_its_answer_is_checked(capfd, tmp_pa
     model = write_script_model(tmp_path / "m.gguf", ["1,23", "4 ", "<think>", "so", "</think>", "unread"], template)
     for answer, share in ((1234, 1), (123, 0)):
         monkeypatch.setattr(problems, "make", lambda *_, answer=answer, **__: problems.Problem("", "Go.", answer))
-        found = evaluate(capfd, model, "--tasks", "reasoning", "--depth", 100, "--cases", 1, "--no-cache")
+        found = evaluate(capfd, model, "--tasks", "reasoning", "--depth", 100, "--cases", 2, "--no-cache")
+        assert found["tokens against dense: whole"]["default"]["value"] == 1
+        assert (found["right: all"]["default"]["n"], found["ended: fork"]["default"]["value"]) == (3, 1)
+        assert found["right: all"]["default"]["high"] - found["right: all"]["default"]["low"] > 0.7  # one problem
         assert (found["tokens: whole"]["default"]["value"], found["right: all"]["default"]["value"]) == (5, share)
 
 

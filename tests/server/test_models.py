@@ -10,11 +10,13 @@ import ollama
 import openai
 import psutil
 import pytest
+from model_files import write_model
 from server_tools import CHAT, read, serve_command, serving, user, wait_until
 from tiny_models import CHAT_TEMPLATE, write_encoder
 from wired_models import MARKERS, write_marker_model, write_script_model
 
 from sfi_gguf import Model
+from sfi_gguf.cli.main import main
 from sfi_gguf.durations import seconds_of
 from sfi_gguf.runtime import host
 from sfi_gguf.server import Offer
@@ -31,6 +33,7 @@ def files(tmp_path_factory):
     paths["me/endless"] = write_marker_model(folder / "endless.gguf")
     paths["me/vectors"] = write_encoder(folder / "vectors.gguf", 512, pooling=1)
     (folder / "broken.gguf").write_bytes(paths["me/a"].read_bytes()[:-500])
+    paths["me/unheard"] = write_model(folder / "unheard.gguf", arch="unheard-of")
     return paths | {"me/broken": folder / "broken.gguf"}
 
 
@@ -55,7 +58,7 @@ def loaded(server):
 def test_a_request_names_a_model_and_lists_load_none(listed):
     with serving(None, listed=listed) as server:
         theirs, gpt = ollama.Client(server.url), openai.OpenAI(base_url=server.url + "/v1", api_key="-")
-        sound = [*NAMES, "me/endless", "me/vectors"]
+        sound = [*NAMES, "me/endless", "me/vectors", "me/unheard"]
         assert [each.model for each in theirs.list().models] == [each.id for each in gpt.models.list()] == sound
         assert theirs.show("me/vectors").capabilities == ["embedding"]
         assert (gpt.models.retrieve("me/b").id, loaded(server)) == ("me/b", [])
@@ -79,6 +82,15 @@ def test_with_a_model_of_its_own_an_unknown_name_goes_to_that(listed, files):
     with Model(files["me/a"], n_threads=1) as model, serving(model, listed=listed) as server:
         assert [server.chat("Hi", model=name).json["model"] for name in ("gpt-5", "me/a", "me/b")] == ["a", "a", "me/b"]
         assert loaded(server) == ["a", "me/b"]
+
+
+def test_a_tag_may_be_left_out_where_that_leaves_one_model(files):
+    def offer(name, path):
+        return Offer(name, path, lambda: Model(path, n_threads=1))
+
+    offers = [*map(offer, ("x:1b", "x:latest", "y:Q8_0", "z:1b", "z:3b"), files.values())]
+    with serving(None, listed=offers.copy) as server:
+        assert [server.chat("Hi", model=name).json.get("model") for name in "xyz"] == ["x:latest", "y:Q8_0", None]
 
 
 def test_an_embedding_model_is_served_by_its_name(listed, files):
@@ -133,7 +145,12 @@ def test_a_model_that_fails_to_load_harms_no_other(listed, room_for):
         assert server.chat("Hi", model="me/a").status == 200
         failed = server.chat("Hi", model="me/broken")
         assert (failed.refusal, "half-finished" in failed.json["error"]["message"]) == ((500, "model_error"), True)
-        assert loaded(server) == ["me/a"]
+        assert (server.chat("Hi", model="me/unheard").status, loaded(server)) == (500, ["me/a"])
+
+
+def test_a_model_on_the_command_line_that_cannot_load_is_one_line(files, capfd):
+    assert main(["serve", str(files["me/a"]), "--port", "0", "--no-cache", "--lora", str(files["me/b"])]) == 1
+    assert "is not a LoRA adapter" in capfd.readouterr().err
 
 
 def test_keep_alive(listed, files):
@@ -142,6 +159,8 @@ def test_keep_alive(listed, files):
         assert client.generate("me/b").done_reason == "load"
         soon, never = (each.expires_at.year for each in client.ps().models)
         assert soon < 2900 < never
+        assert client.generate("me/b", keep_alive=-1).done and server.chat("Hi", model="me/b").status == 200
+        assert all(each.expires_at.year > 2900 for each in client.ps().models)
         assert client.generate("me/b", keep_alive=0).done_reason == "unload" and loaded(server) == ["a"]
         assert client.chat("me/c", user("Hi"), keep_alive="50ms").message.content == "I am me/c"
         wait_until(lambda: loaded(server) == ["a"])

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from collections.abc import Iterable
 from dataclasses import replace
 
 from sfi_gguf.chat.document import Document, Origin
 from sfi_gguf.errors import InputError
-from sfi_gguf.files import read
+from sfi_gguf.files import credentials, read
+
+_log = logging.getLogger("sfi_gguf")
+
+
+def places(documents: Iterable[Document]) -> str:
+    """Their names, or their whole paths where the names lead elsewhere from this folder."""
+    pairs = ((each.name, each.origin.path if each.origin else each.name) for each in documents)
+    return read.first_few([name if os.path.abspath(name) == path else path for name, path in pairs], 5)  # noqa: PTH100
 
 
 class Changes:
@@ -37,5 +47,8 @@ class Changes:
                 found = read.extract(read.read_bytes(path), old.name, self._encoding) if origin else None
             except InputError:
                 found = None
+            if found and credentials.are_in(found.text) and not credentials.are_in(old.text):
+                _log.warning("%s now holds a key or credentials, so its new text is taken only by /read", old.name)
+                found = found._replace(text=old.text)
             self._seen[path] = origin, found and Document("", found.text, first_line=found.first_line, origin=origin)
         return self._seen[path][1]

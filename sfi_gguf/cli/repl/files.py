@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 from sfi_gguf.chat.document import Document, read_files
 from sfi_gguf.cli.repl import paths, transcript
+from sfi_gguf.cli.repl.changes import places
 from sfi_gguf.cli.repl.session import Session
 from sfi_gguf.cli.terminal import note, printable, tell
 from sfi_gguf.errors import InputError
@@ -62,7 +63,7 @@ def list_files(session: Session, argument: str) -> None:
 def reload(session: Session, _: str) -> None:
     if not (changed := session.reload()):
         return note("no attached file has changed on disk")
-    return note(f"took the new text of {transcript.names(changed)}{_to_read(session)}; /regen answers again")
+    return note(f"took the new text of {places(changed)}{_to_read(session)}; /regen answers again")
 
 
 def show_sources(session: Session, _: str) -> None:

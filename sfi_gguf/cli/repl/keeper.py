@@ -61,12 +61,11 @@ class Keeper:
         except (OSError, StateError) as error:
             self._warn(f"--continue will not find this chat: {error}")
 
-    def change_option(self, name: str, value: object) -> None:
-        self.options[name] = value
+    def save_options(self) -> None:
         if self._seen is not None:
             with suppress(OSError, recent.Busy), recent.lock():
                 if self._path.exists():
-                    recent.save_flags(self._path, self._args, self.options)
+                    recent.save_options(self._path, self.options)
 
     def forget(self, texts: set[str], conversation: Conversation) -> None:
         """For texts that the user has deleted from elsewhere than this chat's file."""

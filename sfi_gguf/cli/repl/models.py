@@ -5,9 +5,11 @@ import copy
 import os
 import re
 
+from sfi_gguf.chat.model import Model
 from sfi_gguf.cli.model_options import OWN_FLAGS, open_model
 from sfi_gguf.cli.repl.recent import MODEL_FLAGS
 from sfi_gguf.cli.terminal import download_bar, note
+from sfi_gguf.errors import InputError
 from sfi_gguf.models import find_local, local_models, resolve
 from sfi_gguf.policy import SfiConfig
 
@@ -23,11 +25,16 @@ def in_full(name: str) -> str:
     return found[0]
 
 
+def _open(args: argparse.Namespace, name: str | None) -> Model:
+    return open_model(
+        args, name, sfi=SfiConfig() if args.attention == "dense" else None
+    )  # so that /attention can switch
+
+
 class Models:
     def __init__(self, args: argparse.Namespace, name: str | None) -> None:
         self.args = args
-        self._sfi = SfiConfig() if args.attention == "dense" else None  # so that /attention can switch
-        self.current = open_model(args, name, sfi=self._sfi)
+        self.current = _open(args, name)
 
     def switch(self, name: str) -> argparse.Namespace:
         """The old one goes first, since the new one's context is sized by the free memory. So do its flags.
@@ -38,14 +45,17 @@ class Models:
         defaults = args.settings.by_command.get(args.command, {})
         new = argparse.Namespace(**vars(args) | args.before_preset)
         vars(new).update({flag: defaults.get(flag) for flag in MODEL_FLAGS} | dict.fromkeys(OWN_FLAGS))
-        name = in_full(args.settings.take(name, new))
+        name = in_full(args.settings.take(name, new, args.given - {*MODEL_FLAGS, *OWN_FLAGS}))
+        if new.no_history and not args.no_history:
+            raise InputError(f"{new.preset} keeps no history, and this chat does; start `sfi-gguf chat {new.preset}`")
+        new.no_history, new.no_cache = args.no_history, args.no_cache or new.no_cache
         with download_bar() as on_download:
             resolve(name, on_download)
         self.current.close()
         try:
-            self.current = open_model(new, name, sfi=self._sfi)
+            self.current = _open(new, name)
         except BaseException:
-            self.current = open_model(args, self.current.name, sfi=self._sfi)
+            self.current = _open(args, self.current.name)
             raise
         vars(args).update(vars(new))
         return before

@@ -173,6 +173,10 @@ def save_flags(chat: Path, args: argparse.Namespace, options: Mapping[str, Any])
     write_atomic(chat.with_name(_FLAGS), json.dumps(flags | {"options": options}).encode())
 
 
+def save_options(chat: Path, options: Mapping[str, Any]) -> None:
+    write_atomic(chat.with_name(_FLAGS), json.dumps(_flags_of(chat) | {"options": options}).encode())
+
+
 def _flags_of(chat: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
         if chat.parent.parent in folders():

@@ -16,7 +16,7 @@ from sfi_gguf.chat.reply import Reply
 from sfi_gguf.cli.model_options import reply_options, system_message
 from sfi_gguf.cli.repl import recent, transcript
 from sfi_gguf.cli.repl.background import Background
-from sfi_gguf.cli.repl.changes import Changes
+from sfi_gguf.cli.repl.changes import Changes, places
 from sfi_gguf.cli.repl.keeper import Keeper
 from sfi_gguf.cli.repl.models import Models
 from sfi_gguf.cli.repl.turn import ReadingBar, ask_for_way, confirm, show_reply
@@ -49,6 +49,8 @@ class Session:
         self.was_stopped = False  # whether Ctrl-C ended the last reply
         self._plain, self._quiet = plain, quiet
         self._changes = Changes(encoding)
+        self._chosen: dict[str, Any] = keeper.options if keeper else {}  # by /set and /think
+        self._has_reloaded = False
         self._seed = 0
         self._last: Result | None = None
         self._last_was_dense = False
@@ -93,6 +95,7 @@ class Session:
         changes = self._changes.among([*self.conversation_documents(), *self.documents])
         self.documents = [changes.get(each, each) for each in self.documents]
         replace_documents(self.conversation, changes)
+        self._has_reloaded |= bool(changes)
         return list(changes)
 
     def remove_documents(self, unwanted: Collection[Document]) -> None:
@@ -108,11 +111,9 @@ class Session:
 
     def set_option(self, name: str, value: object) -> None:
         """As the user's own choice, which is kept with the chat. None is the model's default."""
-        options: Any = self.options
-        options.pop(name, None)
-        options.update(checked({name: value}))
+        self._apply({name: value})
         if self.keeper:
-            self.keeper.change_option(name, value)
+            self.keeper.save_options()
 
     def drop_documents(self) -> None:
         """Those for the next message. A reading that was stopped has left them in the prompt cache."""
@@ -218,8 +219,7 @@ class Session:
         self._last = None
         if self.keeper:
             self.keeper.reopen(path, self.conversation)
-        for name, value in recent.kept_options(path).items():
-            self.set_option(name, value if name not in (given or {}) else self.options.get(name))
+        self._apply({name: (given or {}).get(name, value) for name, value in recent.kept_options(path).items()})
 
     def switch_model(self, name: str) -> None:
         messages, documents = self.conversation.messages, self.conversation_documents()
@@ -237,8 +237,13 @@ class Session:
             for option in reply_options(before):
                 options.pop(option, None)
             options |= reply_options(args)
-            if (system := system_message(args)) is not None or self.system == system_message(before):
-                self.set_system(system or "")
+            self._apply(self._chosen)
+            if args.attention != before.attention:
+                options["dense"], self.stock = args.attention == "dense", args.attention == "stock"
+            if self.system == (system_message(before) or ""):
+                self.set_system(system_message(args) or "")
+            elif args.preset and system_message(args):
+                note("the chat's own system message stays in place of the preset's; /system changes it")
         if any(message["role"] == "user" for message in messages):
             self.keep()
 
@@ -263,9 +268,18 @@ class Session:
     def close(self) -> None:
         self._background.close()
         if self.keeper:
+            if self._has_reloaded and self.conversation_documents():
+                self.keep()
             with suppress(KeyboardInterrupt):  # the messages are saved, and the KV is only to save time
                 self.keeper.leave(self.conversation)
         self.conversation.close()
+
+    def _apply(self, chosen: dict[str, Any]) -> None:
+        options = cast(dict[str, Any], self.options)
+        for name in chosen:
+            options.pop(name, None)
+        options |= checked(chosen)
+        self._chosen.update(chosen)
 
     def _with_system(self, text: str) -> list[Message]:
         messages = self.conversation.messages
@@ -300,7 +314,7 @@ class Session:
         held = [each for each in self.conversation_documents() if not (each.origin and each.origin.path in again)]
         if changed := list(self._changes.among([*held, *sent])):
             verb = "has" if len(changed) == 1 else "have"
-            warn(f"{transcript.names(changed)} {verb} changed on disk; this reply is about the old text; see /reload")
+            warn(f"{places(changed)} {verb} changed on disk; this reply is about the old text; see /reload")
         if lost := self._changes.newly_lost(held):
             note(
                 f"{transcript.names(lost)} can no longer be read from disk; the chat keeps the text, until /files drop"

@@ -77,7 +77,7 @@ def compare(weights: Weights, feeders: dict[Policy, Feeder], chat: Sequence[Turn
             before = feeder.context.stats
             for ours, theirs in zip(dense if policy == DENSE else _take(weights, feeder, turn), dense, strict=True):
                 card.add(TASK, "exact match", policy.name, [ours.is_right])
-                if policy != DENSE:
+                if policy != DENSE and len(turn.prompt) > policy.config.budget(0):  # until then it is dense
                     card.add(TASK, "same argument", policy.name, [ours.written == theirs.written])
                     card.add(TASK, "where dense is right", policy.name, [ours.is_right] * theirs.is_right)
                     kl = list(map(kl_divergence, theirs.logits, ours.logits))

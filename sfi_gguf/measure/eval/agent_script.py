@@ -41,8 +41,8 @@ class Call(NamedTuple):
 def chat(*, count: Callable[[str], int], depth: int, seed: int) -> list[Message]:
     """About `depth` tokens. Each turn is a request, a call, its result and a short reply."""
     n_tokens = (depth - _OPENING) // N_TURNS - _BESIDE_RESULT
-    if n_tokens < 10:
-        raise InputError(f"an agent's {N_TURNS} turns need a --depth of {_OPENING + N_TURNS * (_BESIDE_RESULT + 10):,}")
+    if n_tokens < 5:
+        raise InputError(f"an agent's {N_TURNS} turns need a --depth of {_OPENING + N_TURNS * (_BESIDE_RESULT + 5):,}")
     world = _World(random.Random(seed), count, n_tokens, corpus.code(count=count, tokens=depth, seed=seed))
     messages: list[Message] = []
     for index in range(N_TURNS):

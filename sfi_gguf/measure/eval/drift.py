@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from statistics import fmean
 from typing import Any
 
 from sfi_gguf.measure.eval.estimates import compact, kl_divergence
 from sfi_gguf.measure.eval.feeder import Feeder
 from sfi_gguf.measure.eval.policies import DENSE, Policy
-from sfi_gguf.measure.eval.scorecard import Scorecard
+from sfi_gguf.measure.eval.scorecard import WORST_REPLY, Scorecard
 
 _LAST = 1000  # tokens, all of which are scored
 _WINDOW = 125  # tokens that are scored at each of the earlier places
@@ -52,4 +53,5 @@ class Drift:
         self.follow(feeder, len(self._reply))
         for measure, window in self._windows.items():
             card.add_tokens(task, measure, policy.name, [self._kl[at] for at in window])
+        card.add(task, WORST_REPLY, policy.name, [fmean(self._kl[at] for at in window)])
         card.add_tokens(task, "last 1,000 on fast steps", policy.name, self._fast[-_LAST:])

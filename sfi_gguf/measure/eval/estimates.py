@@ -22,12 +22,12 @@ class Estimate:
     n: int
 
 
-def proportion(hits: Sequence[bool]) -> Estimate:
-    """Of independent cases, with Wilson's interval."""
-    n, share = len(hits), float(np.mean(hits))
+def proportion(hits: Sequence[bool], n_independent: int | None = None) -> Estimate:
+    """With Wilson's interval. Cases that come in groups count for no more in it than the groups do."""
+    n, share = n_independent or len(hits), float(np.mean(hits))
     centre = (share + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     reach = _Z * math.sqrt(share * (1 - share) / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
-    return Estimate(share, max(centre - reach, 0.0), min(centre + reach, 1.0), n)
+    return Estimate(share, max(centre - reach, 0.0), min(centre + reach, 1.0), len(hits))
 
 
 def bootstrap(groups: Sequence[Sequence[float]], statistic: Callable[[Any], Any] = np.mean) -> Estimate:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -32,6 +33,7 @@ from sfi_gguf.runtime import backend
 from sfi_gguf.runtime.weights import Weights
 
 GIVEN_REPLY = "given-reply"
+_log = logging.getLogger("sfi_gguf")
 _TOGETHER = 4  # traces that are written at once, if memory allows
 
 
@@ -45,9 +47,11 @@ def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str
                 session.label = task
                 {reasoning.TASK: session.reason, agent.TASK: session.act, GIVEN_REPLY: session.follow}[task](prose)
         complete = True
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, InputError) as error:
         if not card.results():
             raise
+        if isinstance(error, InputError):
+            _log.warning("%s did not run: %s", task, error)
     return report(model, evaluation, card, complete=complete)
 
 
@@ -75,11 +79,12 @@ class _Session:
 
     def reason(self, _: str) -> None:
         depth, posed, closing_words = self._evaluation.depth, [], ""
+        limit = self._evaluation.reply or 2 * depth
         for index, seed in enumerate(self._seeds):
             problem = problems.make(index, n_tokens=depth, seed=self._evaluation.seed)
             prompt = self._template.render([{"role": "user", "content": problem.text}], {"reasoning": True})
             options: Any = {**advice_for(check_model(self._model)).with_reasoning, "seed": seed % 2**31}
-            posed.append(reasoning.Posed(problem, prompt.tokens, options, limit=depth * 5 // 4))
+            posed.append(reasoning.Posed(problem, prompt.tokens, options, limit=limit))
             closing_words = prompt.form.closing
         n_ctx = max(len(each.prompt) + each.limit for each in posed) + reasoning.FORK_ROOM + thinking.ROOM
         weights, feeders = self._open(n_ctx, self._kv_types, most_each=1 + _TOGETHER, least_each=2)
@@ -92,8 +97,8 @@ class _Session:
         n_forked = self._evaluation.cases * reasoning.FORK_REACH // 2
         self._total = len(posed) * (1 + len(self._policies)) * (2 * depth + n_forked)
         trials.write_dense(Notes(self._evaluation.cache), fingerprint(self._model))
-        trials.follow(self._steps_only, depth, self._evaluation.cases)
-        for policy in self._steps_only:
+        trials.follow(self._steps_only, min(depth, limit), self._evaluation.cases)
+        for policy in self._steps_only if self._evaluation.cases else ():
             trials.write(policy)
 
     def act(self, _: str) -> None:

@@ -85,4 +85,4 @@ def _walk(rng: random.Random, n_steps: int) -> _Parts:
     return opening, steps, "What is |x| + |y| at the end?", round(abs(place.real) + abs(place.imag))
 
 
-_KINDS = ((_program, 51), (_ledger, 45), (_shuffle, 50), (_walk, 54))  # with the tokens that a step takes SmolLM3
+_KINDS = ((_program, 75), (_ledger, 66), (_shuffle, 73), (_walk, 79))  # with the tokens that a step takes SmolLM3

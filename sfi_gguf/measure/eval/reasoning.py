@@ -57,7 +57,7 @@ class Reasoning:
 
         def keep(posed: Posed, trace: Trace, feeder: Feeder) -> None:
             posed.dense = trace
-            kept.write(key_of(posed), frozenset({TASK}), [asdict(trace)])
+            kept.write(key_of(posed), frozenset({TASK}), [asdict(trace) | {"seconds": 0}])  # another run has its own
             feeder.keep_dense()
 
         for posed in self._posed:
@@ -70,7 +70,7 @@ class Reasoning:
             self._score("whole", DENSE, posed, posed.dense, posed.dense)
 
     def follow(self, policies: Sequence[Policy], planned: int, n_forks: int) -> None:
-        """Feeds each trace through steps. On the way, each policy finishes it from a few places near its end."""
+        """Feeds each trace through steps. On the way, each attention finishes one that ended from places near there."""
 
         def ended(policy: Policy, posed: Posed, at: int, trace: Trace, _: Feeder) -> None:
             self._score("fork", policy, posed, trace, self._dense_forks.setdefault((posed, at), trace))
@@ -78,7 +78,7 @@ class Reasoning:
         def forks(policy: Policy, posed: Posed, drift: Drift) -> Iterator[Start]:
             assert posed.dense
             tokens, main = posed.dense.tokens, self._feeders[policy.kv_type]
-            reach = min(FORK_REACH, len(tokens) - 1)
+            reach = min(FORK_REACH, len(tokens) - 1) * posed.dense.ended
             if policy != DENSE:
                 drift.begin(main, policy)
             for at in sorted({len(tokens) - reach * n // n_forks for n in range(1, n_forks + 1)} - {len(tokens)}):
@@ -89,7 +89,7 @@ class Reasoning:
                     drift.follow(main, at - 1)
                     prepare = partial(Feeder.copy, other=main, config=policy.config)
                 options = posed.options | {"seed": ((posed.options["seed"] or 0) + at) % 2**31}
-                limit = len(tokens) - at + (FORK_ROOM if posed.dense.ended else 0)
+                limit = len(tokens) - at + FORK_ROOM
                 yield Start(history, limit, options, prepare, partial(ended, policy, posed, at))
             if policy != DENSE:
                 drift.finish(main, self._card, TASK, policy)
@@ -113,18 +113,20 @@ class Reasoning:
 
     def _score(self, kind: str, policy: Policy, posed: Posed, trace: Trace, dense: Trace) -> None:
         def add(measure: str, value: object) -> None:
-            self._card.add(TASK, measure, policy.name, [value])
+            self._card.add_to(posed, TASK, measure, policy.name, value)
 
         for measure in ("right: all", f"right: {kind}"):
             add(measure, trace.answer == posed.problem.answer)
         add(f"ended: {kind}", trace.ended)
         add(f"tokens: {kind}", len(trace.tokens))
-        add(f"seconds: {kind}", trace.seconds)
+        if trace.seconds:
+            add(f"seconds: {kind}", trace.seconds)
         if kind == "whole":
             windows = looping(trace.tokens)
             add("replies that loop", any(windows[len(windows) // 2 :]))
         if policy != DENSE:
             add(f"same answer: {kind}", trace.answer == dense.answer)
+        if policy != DENSE and dense.ended:
             add(f"{AGAINST_DENSE}: {kind}", (len(trace.tokens), max(len(dense.tokens), 1)))
 
 

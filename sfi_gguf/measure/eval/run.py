@@ -46,10 +46,14 @@ class Evaluation:
     cases: int  # for each task in a document
     enough: int | None  # right answers from dense attention, after which a task is asked no more
     tokens: int  # of a document's continuation
-    reply: int
+    reply: int | None  # the most tokens in a long one
     threads: int
     cache: Path | None  # a folder for the documents' KV
     gpu_layers: int = 0
+
+    @property
+    def story(self) -> int:
+        return self.reply or 2600
 
 
 def run(model: Path, prose: str, evaluation: Evaluation, progress: Callable[[str, float], None]) -> dict[str, Any]:
@@ -129,7 +133,7 @@ def _context_length(model: Path, evaluation: Evaluation) -> int:
     if evaluation.depth + beyond > trained:
         raise InputError(f"the model was trained on {trained:,} tokens; use --depth {trained - beyond} or less")
     return max(
-        evaluation.depth + beyond, n_template + evaluation.reply + _ROOM if LONG_REPLY in evaluation.tasks else 0
+        evaluation.depth + beyond, n_template + evaluation.story + _ROOM if LONG_REPLY in evaluation.tasks else 0
     )
 
 
@@ -177,9 +181,9 @@ def _plan(trials: Trials, prose: str, evaluation: Evaluation, n_policies: int, n
                     work.append(_Work(SOURCES, cost, partial(trials.trace, document, case)))
                     to_read = 0
         if LONG_REPLY in wanted:
-            cost = (n_policies + 1) * evaluation.reply
-            work.append(_Work(LONG_REPLY, cost, partial(trials.write_long_reply, evaluation.reply, seed)))
-            given = tasks.given_reply(prose, count=count, tokens=evaluation.reply, seed=seed)
+            cost = (n_policies + 1) * evaluation.story
+            work.append(_Work(LONG_REPLY, cost, partial(trials.write_long_reply, evaluation.story, seed)))
+            given = tasks.given_reply(prose, count=count, tokens=evaluation.story, seed=seed)
             work.append(_Work(LONG_REPLY, cost, partial(trials.follow_long_reply, given)))
     return work
 

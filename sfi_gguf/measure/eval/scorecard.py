@@ -15,6 +15,7 @@ from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.measure.eval.estimates import Estimate, bootstrap, proportion
 
 WORST_KL = "KL on the worst value"
+WORST_REPLY = "that KL in the worst reply"
 AGAINST_DENSE = "tokens against dense"  # starts a measure whose values are pairs of counts
 
 _RUN = 25  # consecutive tokens that count as one sample in an interval
@@ -25,10 +26,10 @@ Groups = list[Sequence[Any]]
 def _estimate(measure: str, groups: Groups) -> Estimate:
     shares = ("exact match", "where dense is right", "replies that loop", "first source", "any source")
     if measure in shares or measure.startswith(("found:", "right:", "listed:", "ended:", "same ")):
-        return proportion([hit for group in groups for hit in group])
+        return proportion([hit for group in groups for hit in group], len(groups))
     if measure.startswith(AGAINST_DENSE):
         return bootstrap(groups, lambda pairs: np.divide(*pairs.sum(axis=0)))
-    statistics: dict[str, Any] = {"p99 KL": partial(np.percentile, q=99), WORST_KL: np.max}
+    statistics: dict[str, Any] = {"p99 KL": partial(np.percentile, q=99), WORST_KL: np.max, WORST_REPLY: np.max}
     return bootstrap(groups, statistics.get(measure, np.mean))
 
 
@@ -36,6 +37,7 @@ class Scorecard:
     def __init__(self) -> None:
         # task -> measure -> policy -> groups of values
         self._values: dict[str, dict[str, dict[str, Groups]]] = defaultdict(lambda: defaultdict(dict))
+        self._groups: dict[tuple[object, ...], list[object]] = {}
         self._costs: dict[tuple[str, str], SfiStats] = defaultdict(SfiStats)
 
     def add(self, task: str, measure: str, policy: str, values: Sequence[Any]) -> None:
@@ -43,6 +45,13 @@ class Scorecard:
         by_policy = self._values[task][measure]  # rows keep their order, whichever has values first
         if len(values):
             by_policy.setdefault(policy, []).append(values)
+
+    def add_to(self, group: object, task: str, measure: str, policy: str, value: object) -> None:
+        """One of several cases that are not independent of each other."""
+        if values := self._groups.get((group, task, measure, policy)):
+            values.append(value)
+        else:
+            self.add(task, measure, policy, self._groups.setdefault((group, task, measure, policy), [value]))
 
     def add_tokens(self, task: str, measure: str, policy: str, values: Sequence[Any]) -> None:
         """A value for each token of a long run."""
@@ -75,7 +84,7 @@ def render(report: dict[str, Any]) -> str:
     def cell(measure: str, estimate: dict[str, Any] | None) -> str:
         if estimate is None:
             return ""
-        if measure == WORST_KL:
+        if measure in (WORST_KL, WORST_REPLY):
             return "{value:.4f}".format(**estimate)
         if "KL" in measure:
             return "{value:.4f} ({low:.4f}-{high:.4f})".format(**estimate)
