@@ -11,6 +11,7 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from .errors import ContextError, InputError, ModelError, SfiError, StateError
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .chat.conversation import Conversation
@@ -51,7 +52,6 @@ __all__ = [
     "local_models",
     "read_files",
 ]
-__version__ = "0.2.0"
 
 # In a checkout, this folder hides the installed package, which alone has the built parts.
 __path__ = pkgutil.extend_path(__path__, __name__)

@@ -103,7 +103,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_parser(subparsers)
     for name, each in subparsers.choices.items():
         each.add_argument("--no-settings", action="store_true", help="do not read the settings file")
-        each.set_defaults(command=name)
+        each.set_defaults(command=name, preset=None)
     parser.set_defaults(commands=subparsers.choices)
     return parser
 

@@ -35,7 +35,6 @@ class UserSettings:
         args.settings = self
         defaults = dict(self.by_command.get(args.command, {}))
         args.default_model = defaults.pop("model_flag", None)  # the model of a reopened chat comes before it
-        args.preset = None
         self._set(args, defaults, args.given)
         args.before_preset = vars(args).copy()
         holder = "model_flag" if getattr(args, "model_flag", None) else "name" if args.command == "pull" else "model"

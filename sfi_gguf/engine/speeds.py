@@ -14,11 +14,11 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from sfi_gguf import __version__
 from sfi_gguf.atomic import write_atomic
 from sfi_gguf.errors import InputError
 from sfi_gguf.models import cache_folder
 from sfi_gguf.runtime import backend, native
+from sfi_gguf.version import __version__
 
 NEVER = 2**31 - 1  # a break-even
 VARIABLE = "SFI_GGUF_BREAK_EVEN"

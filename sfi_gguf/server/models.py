@@ -79,7 +79,7 @@ class Models:
         """Those of the command line first."""
         if time.monotonic() > self._listed[0] + _LISTED_FOR:
             self._listed = time.monotonic(), self._list()
-        own = [offer for offer in (self.chat, self.embedding) if offer]
+        own = list({offer.name: offer for offer in (self.embedding, self.chat) if offer}.values())[::-1]
         return [*own, *(each for each in self._listed[1] if not any(map(each.is_same_as, own)))]
 
     def usable(self) -> list[Offer]:

@@ -277,6 +277,7 @@ def test_settings_reach_each_reply(chat, hello, monkeypatch):
     monkeypatch.setattr(Template, "render", lambda *args: seen.append(args[2]) or render(*args))
     typed = "/think\n/set parameter top_k 3\nA\n/attention\n/regen\n/think on\n/set top-k default\n/regen\n"
     assert "the same text as with SFI" in chat(hello, typed=typed).err
+    seen = [o for o in seen if "seed" in o]  # the others only tell how much a change would have read
     assert [(o["reasoning"], o.get("top_k"), o["dense"]) for o in seen] == [
         (False, 3, False),
         (False, 3, True),

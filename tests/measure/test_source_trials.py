@@ -24,11 +24,11 @@ def test_the_fact_is_the_first_source_and_another_passage_does_not_count(smol, m
     assert (found["first source"]["value"], found["any source"]["value"]) == (0, 1)
 
 
-def test_another_op_has_no_sources_and_stores_no_reading_as_sparse(tiny, tmp_path, monkeypatch):
+def test_another_op_has_sources_and_stores_no_reading_as_sparse(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("SFI_GGUF_OP", "portable")
     evaluation = run.Evaluation(
         policies=tuple(policies.named("default")), tasks=("prose", "sources"), threads=1, cache=tmp_path, **SETTINGS
     )
     report = run.run(tiny(), corpus.prose(), evaluation, lambda *_: None)
-    assert {result["task"] for result in report["results"]} == {"prose"}
+    assert {result["task"] for result in report["results"]} == {"prose", "sources"}
     assert {"sparse" in kv_file.peek(path).key for path in tmp_path.glob("*.sfi-kv")} == {False}
