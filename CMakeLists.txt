@@ -64,10 +64,11 @@ endforeach()
 sfi_add_cuda()
 
 include(cmake/chat.cmake)
+include(cmake/mtmd.cmake)
 
 # The wheel. Under upstream's names, our libllama would bind to the libggml of a stock llama_cpp loaded before it.
 
-foreach(target llama ggml ggml-base ${GGML_AVAILABLE_BACKENDS})
+foreach(target llama mtmd ggml ggml-base ${GGML_AVAILABLE_BACKENDS})
     set_target_properties(${target} PROPERTIES OUTPUT_NAME sfi-${target})
     # A wheel cannot hold the symbolic links of a versioned library.
     foreach(property VERSION SOVERSION PUBLIC_HEADER)

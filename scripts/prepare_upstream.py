@@ -26,7 +26,7 @@ SDIST_VARIABLE = "SFI_GGUF_UPSTREAM_SDIST"
 # The build needs all but models/, which the tests read. Upstream's .git files would mislead its CMake.
 WANTED = re.compile(
     r"LICENSE\.md|llama_cpp/[^/]+"
-    r"|vendor/llama\.cpp/(CMakeLists\.txt|LICENSE|(cmake|common|ggml|include|licenses|src|vendor)/.*)"
+    r"|vendor/llama\.cpp/(CMakeLists\.txt|LICENSE|(cmake|common|ggml|include|licenses|src|tools/mtmd|vendor)/.*)"
     r"|vendor/llama\.cpp/models/(ggml-vocab-.*\.gguf|templates/.*\.jinja)"
 )
 PRIVATE = "sfi_gguf._llama_cpp"
@@ -43,8 +43,8 @@ ALIASES = (
     "llama_speculative",
     "llama_tokenizer",
     "llama_types",
+    "mtmd_cpp",
 )
-NOT_BUILT = ("llava_cpp.py", "mtmd_cpp.py")
 # To read its metadata, pip unpacks all of an sdist under a long temporary name. The deepest paths in this one then pass
 # Windows' limit of 260 characters, so pip is shown only the top two levels.
 PIP = """
@@ -127,8 +127,7 @@ def python_layer(tree: Tree) -> Tree:
         for name, data in tree.items()
         if name.startswith("llama_cpp/") and name.endswith(".py")
     }
-    for name in NOT_BUILT:
-        layer[f"_llama_cpp/{name}"] = 'raise ImportError("sfi-gguf has no image or audio input: use llama_cpp")\n'
+    del layer["_llama_cpp/llava_cpp.py"]  # upstream no longer builds its library
     for name in ALIASES:
         layer[f"{name}.py"] = f"import sys\n\nimport {PRIVATE}.{name} as module\n\nsys.modules[__name__] = module\n"
     layer["llama.py"] = f"from {PRIVATE}.llama import *\nfrom sfi_gguf.dropin.llama import Llama\n"

@@ -49,9 +49,10 @@ const char * attach(llama_context & ctx, const sfi_options & options) {
     if (!cache) {
         return "the model has a sparse attention or a cache of its own";
     }
-    const bool no_alloc = ctx.get_model().no_alloc();
+    const llama_model & model = ctx.get_model();
     try {
-        ctx.set_sfi(std::make_shared<sfi::Context>(*cache, options, no_alloc, !ctx.get_model().devices.empty()));
+        ctx.set_sfi(std::make_shared<sfi::Context>(*cache, options, model.no_alloc(), !model.devices.empty(),
+                                                   model.hparams.n_pos_per_embd() > 1));
         ctx.sched_reserve();
     } catch (const sfi::Declined & declined) {
         return declined.reason;

@@ -16,10 +16,11 @@ constexpr sfi_plan kDense{};
 
 } // namespace
 
-Context::Context(llama_kv_cache & cache, const sfi_options & options, bool no_alloc, bool has_gpu) :
+Context::Context(llama_kv_cache & cache, const sfi_options & options, bool no_alloc, bool has_gpu, bool has_grids) :
     cache_(cache),
     options_(options),
     has_gpu_(has_gpu),
+    has_grids_(has_grids),
     layers_(no_alloc),
     planner_(std::clamp<int>(options.largest.n_selected, 0, int(cache.get_size())), options.largest.n_scout > 0) {
     status_.found_share = -1.0f;
@@ -89,7 +90,7 @@ void Context::take_back(llama_memory_i & memory, int n_kept) {
         n_ordered_ == n_rows && n_back < std::min<size_t>(steps_.size(), SFI_MAX_STEPS) &&
         steps_.back().n_rows == int(n_rows) &&
         std::none_of(steps_.end() - n_back, steps_.end(), [](const Step & step) { return step.kind == SFI_STEP_SLOW; });
-    memory.seq_rm(0, n_kept, -1);
+    memory.seq_rm(0, uint32_t(n_kept) < n_ordered_ ? cache_.get_cells(0).pos_get(n_kept) : n_kept, -1);
     if (!is_draft) {
         return;
     }
@@ -101,24 +102,28 @@ void Context::take_back(llama_memory_i & memory, int n_kept) {
     status_.last_kind = steps_.back().kind;
 }
 
-bool Context::ends_in_order_at(int64_t end) {
+// The rows, or -1.
+int Context::count_if_in_order() {
     notice_edits();
 
     const llama_kv_cells & cells = cache_.get_cells(0);
-    const uint32_t         used  = cells.get_used();
-    while (n_ordered_ < used && !cells.is_empty(n_ordered_) && cells.pos_get(n_ordered_) == llama_pos(n_ordered_)) {
+    const auto             fits  = [&](uint32_t i) {
+        return has_grids_ && i > 0 ? cells.pos_get(i) >= cells.pos_get(i - 1) : cells.pos_get(i) == llama_pos(i);
+    };
+    while (n_ordered_ < cells.get_used() && !cells.is_empty(n_ordered_) && fits(n_ordered_)) {
         ++n_ordered_;
     }
-    return n_ordered_ == used && end == used;
+    return n_ordered_ == cells.get_used() ? int(n_ordered_) : -1;
 }
 
 bool Context::in_order(const llama_ubatch & ubatch) {
-    return ends_in_order_at(ubatch.pos ? ubatch.pos[0] + int64_t(ubatch.n_tokens) : -1);
+    const int first = count_if_in_order() - int(ubatch.n_tokens);
+    return ubatch.pos && first >= 0 && cache_.get_cells(0).pos_get(first) == ubatch.pos[0];
 }
 
 int Context::quickest_kind(int position) {
     is_below_break_even(position);
-    return !ends_in_order_at(position) ? SFI_STEP_DENSE : planner_.is_fresh() ? SFI_STEP_FAST : SFI_STEP_SLOW;
+    return count_if_in_order() != position ? SFI_STEP_DENSE : planner_.is_fresh() ? SFI_STEP_FAST : SFI_STEP_SLOW;
 }
 
 int Context::count_rows() const { return int(cache_.get_cells(0).used_max_p1()); }

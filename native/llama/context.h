@@ -18,7 +18,8 @@ namespace sfi {
 class Context {
   public:
     // `cache` holds the global layers, and outlives this. With `no_alloc` it is only there to be measured.
-    Context(llama_kv_cache & cache, const sfi_options & options, bool no_alloc, bool has_gpu);
+    // With `has_grids` (M-RoPE) a picture has fewer positions than rows. What we call a position is always a row.
+    Context(llama_kv_cache & cache, const sfi_options & options, bool no_alloc, bool has_gpu, bool has_grids);
 
     const sfi_options & options() const { return options_; }
 
@@ -70,7 +71,7 @@ class Context {
 
     void note_inexact_drafts() { status_.inexact_drafts = true; }
 
-    // Whether each cell's index is its position, with `ubatch` (already placed) as the last cells.
+    // Whether the cells are as they were appended, with `ubatch` (already placed) as the last.
     // Only then can a step address rows without a mask.
     bool in_order(const llama_ubatch & ubatch);
 
@@ -101,13 +102,14 @@ class Context {
 
   private:
     void             notice_edits();
-    bool             ends_in_order_at(int64_t end);
+    int              count_if_in_order();
     const sfi_plan & next_plan() const;
     Step             begin_step(const sfi_plan & plan, int n_rows, int n_tokens);
 
     llama_kv_cache &  cache_;
     const sfi_options options_;
     const bool        has_gpu_;
+    const bool        has_grids_;
 
     Layers  layers_;
     Planner planner_;
@@ -130,7 +132,7 @@ class Context {
     sfi_status status_{};
     bool       has_new_check_ = false;
     double     rows_read_     = 0.0; // less those that the CPU op scouted
-    uint32_t   n_ordered_     = 0;   // leading cells known to hold their own position
+    uint32_t   n_ordered_     = 0;   // leading cells known to be in order
 };
 
 } // namespace sfi

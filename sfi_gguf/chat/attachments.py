@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.messages import plain
+from sfi_gguf.files.pictures import MARK
 from sfi_gguf.files.read import STDIN
 
 _GAP = "\n\n"
@@ -27,7 +28,10 @@ def attach(documents: Sequence[Document], words: str) -> str:
     """A user message: the documents, then `words`, so that another question about them reuses what was read.
 
     So does one about more documents, since the first has the same form whether or not others follow.
+    One picture stands right before the words, as in llama.cpp.
     """
+    if len(documents) == 1 and documents[0].is_picture:
+        return documents[0].text + words
     blocks = [*map(_first, documents[:1]), *(_head(each) + each.text + _TAIL for each in documents[1:])]
     return _GAP.join(filter(None, [*blocks, words]))
 
@@ -43,6 +47,8 @@ def _head(document: Document) -> str:
 
 def is_shown(document: Document, prompt: str) -> bool:
     """By its name and the text next to that, since a template may trim a message."""
+    if document.is_picture:
+        return document.text in prompt
     return _first(document).strip()[-200:] in prompt or (_head(document) + document.text)[:200] in prompt
 
 
@@ -67,6 +73,8 @@ class Attachments:
         if len(placed) < 2 and (first := self._starting(content)):
             others, at = self._from(content, len(_first(first)) + len(_GAP))
             placed = [Placed(first, 0), *others]
+        elif not placed and (mark := MARK.match(content)) and (alone := self._picture(mark[0])):
+            placed, at = [Placed(alone, 0)], mark.end()
         return placed, content[at:]
 
     def replaced(self, messages: Sequence[Message], changes: Mapping[Document, Document | None]) -> list[Message]:
@@ -111,6 +119,18 @@ class Attachments:
 
     def within(self, messages: Iterable[Message]) -> list[Document]:
         return [placed.document for message in messages for placed in self.split(message)[0]]
+
+    def with_pictures(self, messages: Sequence[Message]) -> list[Document]:
+        """`within`, and those whose pictures are still in a message that has been edited."""
+        within, pictured = self.within(messages), [each for each in self._all() if each.pictures]
+        texts = [plain(message)["content"] for message in messages] if pictured else []
+        loose = {digest for text in texts for digest in MARK.findall(text)}
+        loose -= {picture.digest for each in within for picture in each.pictures}
+        found = {one.digest: (each.name, one) for each in pictured for one in each.pictures if one.digest in loose}
+        return [*within, *(Document(name, one.mark, pictures=(one,)) for name, one in found.values())]
+
+    def _picture(self, mark: str) -> Document | None:
+        return next((each for each in reversed(list(self._all())) if each.text == mark), None)
 
     def _at(self, content: str, at: int) -> Document | None:
         named = self._by_head.get(content[at : content.find("\n", at)], {}).values()

@@ -112,7 +112,7 @@ class Conversation:
         on_progress: OnProgress | None = None,
         **options: Unpack[Options],
     ) -> Reply:
-        """Sends a message, with the text of `files` before it. With neither, replies to `messages` as they stand.
+        """Sends a message, with `files` before it. With neither, replies to `messages` as they stand.
 
         A file that an earlier message has stays there, with its new text, and only what follows a change is read.
         `on_progress(done, total)` counts the prompt's tokens as they are read, on the thread that reads the reply.
@@ -151,7 +151,9 @@ class Conversation:
 
     def count_tokens(self, text: str | None = None, *, files: Iterable[File] = (), **options: Unpack[Options]) -> int:
         """Of the whole prompt that `stream` would make."""
-        return self.model.count_tokens(self._with(self.messages, self._message(text, files)), **self._chosen(options))
+        messages = checked_messages(self._with(self.messages, self._message(text, files)))
+        documents = self._attachments.with_pictures(messages)
+        return self.model.count_tokens(messages, documents=documents, **self._chosen(options))
 
     def save(self, path: str | os.PathLike[str], *, kv: bool = True) -> None:
         """Writes the messages and the tools to `path`, and unless `kv` is False, the KV cache to `path` + ".kv".
@@ -160,7 +162,7 @@ class Conversation:
             StateError: The messages could not be written. Failing to write the KV cache is only logged.
         """
         messages = checked_messages(self.messages)
-        documents, tools = self._attachments.within(self._messages), checked(self.options).get("tools")
+        documents, tools = self._attachments.with_pictures(self._messages), checked(self.options).get("tools")
         state, tools = self._state, tools or self._last_tools
         keys = [turn.key for turn in Shelf(messages, documents).turns] if state.picked or state.coverage else []
         picked = {key: state.picked[key] for key in keys if key in state.picked}
@@ -234,7 +236,7 @@ class Conversation:
     def _message(self, text: str | None, files: Iterable[File]) -> _Sent | None:
         if not isinstance(text, str | None):
             raise InputError(f"the message must be a string, not a {type(text).__name__}; give a list as `messages`")
-        self._attachments.add(documents := read_files(files))
+        self._attachments.add(documents := self._responder.sight.readable(read_files(files)))
         return _Sent(documents, text or "") if documents or text is not None else None
 
     def _with(self, history: list[Message], sent: _Sent | None, unseen: Sequence[Document] = ()) -> list[Message]:
@@ -289,7 +291,7 @@ class Conversation:
         def run(relay: Relay) -> Result:
             relay.come_after(earlier)
             shown, view = current(), None
-            if may_cut(options) and (documents := self._attachments.within(shown)):
+            if may_cut(options) and (documents := self._attachments.with_pictures(shown)):
                 aside = Aside(self._responder, relay, shown, documents, options)
                 if not only_reads:
                     view = reader_of(self.model).view(aside, self._state)
@@ -308,7 +310,7 @@ class Conversation:
     def _task(self, shown: list[Message], options: Options, view: View | None, *, has_replied: bool) -> Task:
         if not (self._state.today and (has_replied or any(message["role"] == "assistant" for message in shown))):
             self._state.today = date.today()
-        task = self._responder.chat_task(shown, options, self._state, self._attachments.within(shown), view)
+        task = self._responder.chat_task(shown, options, self._state, self._attachments.with_pictures(shown), view)
         self._in_context, self._last_tools = None, options.get("tools") or ()
         return task
 
@@ -342,7 +344,8 @@ class Conversation:
         earlier = self._state.saved_kv if _starts_with(messages, self._in_file) else None
         options = checked({"tools": self._last_tools, **checked(self.options)})
         try:
-            if not self._scheduler.call(partial(self._responder.save, self._state, path, edited, options)):
+            documents = self._attachments.with_pictures(edited or [])
+            if not self._scheduler.call(partial(self._responder.save, self._state, path, edited, options, documents)):
                 if not (earlier and earlier != path and earlier.exists()):
                     return False
                 kv_file.copy(earlier, path)
@@ -384,7 +387,8 @@ def backlog(conversation: Conversation, messages: list[Message], options: Option
     asked = checked_messages([*messages, {"role": "user", "content": "?"}])
     with contextlib.suppress(ContextError):
         if not state.way:
-            return responder.scheduler.call(partial(responder.backlog, asked, checked(options), state))
+            documents = conversation._attachments.with_pictures(asked)  # noqa: SLF001
+            return responder.scheduler.call(partial(responder.backlog, asked, checked(options), state, documents))
     return None
 
 

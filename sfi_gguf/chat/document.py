@@ -2,21 +2,26 @@
 
 import logging
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from sfi_gguf.errors import InputError
-from sfi_gguf.files import credentials, folders, plain, read
+from sfi_gguf.files import credentials, folders, layout, pictures, plain, read
+from sfi_gguf.files.pictures import MARK, Picture
 from sfi_gguf.files.reading import NoText
 
 MAX_CHARACTERS = 32 << 20  # of all the files of a message
+MAX_PICTURE_BYTES = 256 << 20  # of those files that have pictures
 N_LARGEST = 5  # files that an error lists
 
 _log = logging.getLogger("sfi_gguf")
+_PICTURES = "pictures, which a pattern such as *.png takes"
+_SCANNED_PAGE = re.compile(rf"^--- Page \d+ ---\n{MARK.pattern}(?:\n\n|\Z)|{MARK.pattern}\n?", re.MULTILINE)
 _SECRET = "a key or credentials, read only if you name it alone"
 
 
@@ -46,15 +51,33 @@ class Document:
     """Text to attach to a message, and what to call it. `first_line` is where the text starts in its file.
 
     One that was read from a file has its `origin`. Attached again, it takes the place of that file's earlier text.
+    The text has a mark in the place of each of its `pictures`.
     """
 
     name: str
     text: str
     first_line: int = field(default=1, kw_only=True, compare=False, repr=False)
     origin: Origin | None = field(default=None, kw_only=True, compare=False, repr=False)
+    pictures: tuple[Picture, ...] = field(default=(), kw_only=True, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, name: str, found: read.Extracted, origin: Origin | None = None) -> "Document":
+        return cls(name, found.text, first_line=found.first_line, origin=origin, pictures=found.pictures)
+
+    @property
+    def is_picture(self) -> bool:
+        return bool(MARK.fullmatch(self.text))
+
+    @property
+    def has_text(self) -> bool:
+        """False for a picture, and where all pages are scans."""
+        return not self.pictures or len(layout.PAGE.findall(self.text)) > len(self.pictures)
+
+    def without_pictures(self) -> "Document":
+        return replace(self, text=_SCANNED_PAGE.sub("", self.text).rstrip(), pictures=()) if self.pictures else self
 
 
-File: TypeAlias = str | os.PathLike[str] | Document
+File: TypeAlias = str | os.PathLike[str] | bytes | Document
 
 
 @dataclass(frozen=True)
@@ -67,10 +90,10 @@ class Matches:
 def read_files(
     files: File | Iterable[File | Matches], *, encoding: str | None = None, exclude: str | Iterable[str] = ()
 ) -> list[Document]:
-    """The text of files, folders and patterns such as `docs/**/*.md`, each file once.
+    """The text of files, folders and patterns such as `docs/**/*.md`, each file once. Bytes are a file's.
 
-    A file that is named has to have text. Of a folder's or a pattern's, those without are skipped, with one warning,
-    and so are private keys and credentials.
+    A file that is named has to have text or be a picture. Of a folder's or a pattern's, those without are skipped,
+    with one warning, and so are private keys, credentials, and pictures that it does not name as `*.png` does.
     `encoding` is that of plain text, in place of a guess. `exclude` leaves files out of folders and patterns, as lines
     of a .gitignore do.
 
@@ -88,9 +111,9 @@ def read_files(
 
 def from_bytes(name: str, data: bytes) -> Document:
     """An uploaded file. `name` is only a label."""
-    found = read.extract(data, name := read.label(name))
+    found = read.extract(data, name := read.label(name), sees=True)
     read.tell({name: found})
-    return Document(name, found.text, first_line=found.first_line)
+    return Document.of(name, found)
 
 
 def checked_documents(documents: Iterable[Document]) -> list[Document]:
@@ -103,6 +126,8 @@ def checked_documents(documents: Iterable[Document]) -> list[Document]:
             raise InputError(f"first_line must be an integer, not {each.first_line!r:.60}")
         if not isinstance(each.origin, Origin | None):
             raise InputError(f"origin is for `read_files` to give, not {each.origin!r:.60}")
+        if not (isinstance(each.pictures, tuple) and all(isinstance(one, Picture) for one in each.pictures)):
+            raise InputError(f"pictures are for `read_files` to give, not {each.pictures!r:.60}")
     return listed
 
 
@@ -116,7 +141,7 @@ class _Reader:
         self.found: dict[str, read.Extracted] = {}
         self._encoding, self._excluded = encoding, excluded
         self._seen: set[str] = set()
-        self._n_characters = 0
+        self._n_characters = self._n_picture_bytes = 0
 
     def add(self, file: object, *, is_named: bool = True) -> None:
         if isinstance(file, Document):
@@ -125,8 +150,13 @@ class _Reader:
         if isinstance(file, Matches):
             self._add_matches(file.names)
             return
+        if isinstance(file, bytes):
+            label = f"{'picture' if pictures.START.match(file) else 'file'} {len(self.documents) + 1}"
+            self._take(label, read.extract(file, label, self._encoding, sees=True), None)
+            self._check_size()
+            return
         if not isinstance(file, str | os.PathLike):
-            raise InputError(f"a file must be a path or a Document, not {file!r:.60}")
+            raise InputError(f"a file must be a path, bytes or a Document, not {file!r:.60}")
         if "\0" in (name := os.fspath(file)):
             raise InputError(f"there is a NUL character in {name!r:.60}; leave it out")
         name = name if os.path.lexists(name) else os.path.expanduser(name)  # noqa: PTH111  pathlib raises for ~nobody
@@ -134,7 +164,8 @@ class _Reader:
         if (found := folders.files_of(name, skipped, self._excluded)) is None:
             self._read(name, is_named=is_named)
         else:
-            self._read_all(read.label(name), found, skipped)
+            names_pictures = not os.path.isdir(name) and bool(os.path.basename(name).strip("*."))  # noqa: PTH112, PTH119
+            self._read_all(read.label(name), found, skipped, takes_pictures=names_pictures)
         self._check_size()
 
     def _add_matches(self, names: Sequence[str]) -> None:
@@ -153,11 +184,11 @@ class _Reader:
         if skipped:
             _log.warning("skipped %s", ", ".join(filter(None, [_secrets(secrets), read.first_few(others)])))
 
-    def _read_all(self, name: str, files: list[str], skipped: Counter[str]) -> None:
+    def _read_all(self, name: str, files: list[str], skipped: Counter[str], *, takes_pictures: bool) -> None:
         n_read, failures, secrets = 0, [], []
         for file in files:
             try:
-                self._read(file, is_named=False, may_be_binary=True)
+                self._read(file, is_named=False, may_be_binary=True, takes_pictures=takes_pictures)
                 n_read += 1
             except NoText as error:
                 if error.kind == _SECRET:
@@ -177,22 +208,31 @@ class _Reader:
         if kinds:
             _log.warning("%s: took %s file%s, and skipped %s%s", name, f"{n_read:,}", "s" * (n_read > 1), kinds, causes)
 
-    def _read(self, name: str, *, is_named: bool, may_be_binary: bool = False) -> None:
+    def _read(self, name: str, *, is_named: bool, may_be_binary: bool = False, takes_pictures: bool = True) -> None:
         if (real := os.path.realpath(name)) in self._seen:
             return
         label = read.label(name)
         if not is_named and credentials.is_named_so(name):
             raise NoText(f"{label} is {_SECRET}", _SECRET)
         origin = Origin.of(name)  # first, so that a change meanwhile shows
-        found = read.extract(read.read_bytes(name), label, self._encoding, may_be_binary=may_be_binary)
+        if pictures.START.match(data := read.read_bytes(name)) and not takes_pictures:
+            raise NoText(f"{label} is a picture", _PICTURES)
+        found = read.extract(data, label, self._encoding, may_be_binary=may_be_binary, sees=True)
         if not is_named and credentials.are_in(found.text):
             raise NoText(f"{label} holds {_SECRET}", _SECRET)
         self._seen.add(real)
-        self.documents.append(Document(label, found.text, first_line=found.first_line, origin=origin))
+        found = found._replace(pictures=tuple(replace(each, is_named=is_named) for each in found.pictures))
+        self._take(label, found, origin)
+
+    def _take(self, label: str, found: read.Extracted, origin: Origin | None) -> None:
+        self.documents.append(Document.of(label, found, origin))
+        self._n_picture_bytes += sum(len(each.data) for each in found.pictures[:1])
         self.found[label] = found
         self._n_characters += len(found.text)
 
     def _check_size(self) -> None:
+        if self._n_picture_bytes > MAX_PICTURE_BYTES:
+            raise InputError(f"the pictures and scans are over {MAX_PICTURE_BYTES >> 20} MiB in all; give fewer")
         if self._n_characters > MAX_CHARACTERS:
             largest = sorted(self.documents, key=lambda document: -len(document.text))[:N_LARGEST]
             raise InputError(

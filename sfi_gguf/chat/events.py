@@ -72,6 +72,7 @@ class Source:
     """A passage where the model looked as it wrote a reply. That is no proof of the reply.
 
     `page` is a PDF's page or a slide. `lines` are the first and the last, from 1, in the text that was attached.
+    A picture or a scanned page has no `text`.
     """
 
     file: str
@@ -83,6 +84,8 @@ class Source:
         first, last = self.lines
         if self.page is not None:
             return f"{self.file} p. {self.page}"
+        if not self.text:
+            return self.file
         return f"{self.file}:{first}" + f"-{last}" * (last > first)
 
 

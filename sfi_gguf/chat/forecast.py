@@ -1,5 +1,7 @@
 """How long the rest of a reading will take. The speed so far would promise too much, since tokens get dearer."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 # What a sparse token's attention costs, in rows read densely: some for any position, and a share of the position.
@@ -21,15 +23,29 @@ def _rows_read(end: int, sparse: range) -> np.ndarray:
 
 
 class Forecast:
-    """A token's time is in proportion to a model's break-even plus the rows that it reads. Both factors are fitted."""
+    """A token's time is in proportion to a model's break-even plus the rows that it reads. Both factors are fitted.
 
-    def __init__(self, start: int, end: int, sparse: range) -> None:
+    `picture_rows` also go through the encoder, each in the time that the earlier ones took.
+    """
+
+    def __init__(self, start: int, end: int, sparse: range, picture_rows: Sequence[range] = ()) -> None:
+        self._tiles, self._encoding = picture_rows, 0.0
         self._rows_before = np.concatenate([[0], _rows_read(end, sparse).cumsum()])
         self._ends = [start]
         self._seconds: list[float] = []
 
-    def after(self, n_tokens: int, seconds: float) -> float:
-        """The seconds left, after a batch that took `seconds` and ended at `n_tokens`."""
+    def after(self, n_tokens: int, seconds: float, encoding: float = 0.0) -> float | None:
+        """The seconds left, after a batch that took `seconds` and ended at `n_tokens`. None before a first picture.
+
+        `encoding` is the encoder's time so far, of which the batch's part is in `seconds`.
+        """
+        reading = self._reading_after(n_tokens, seconds - (encoding - self._encoding))
+        self._encoding = encoding
+        n_done = sum(len(tile) for tile in self._tiles if tile.start < n_tokens)
+        n_left = sum(map(len, self._tiles)) - n_done
+        return reading if not n_left else reading + encoding * n_left / n_done if n_done else None
+
+    def _reading_after(self, n_tokens: int, seconds: float) -> float:
         self._ends.append(n_tokens)
         self._seconds.append(max(seconds, 1e-9))
         first = int(len(self._seconds) > 1)  # it may have waited for the weights to come from the disk

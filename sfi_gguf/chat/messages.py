@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.values import BoundedCopy, json_object
 from sfi_gguf.errors import InputError
+from sfi_gguf.files import pictures
 
 MAX_MESSAGES = 10_000
 MAX_CALLS = 1_000  # of one message
@@ -29,7 +31,7 @@ def plain(message: Message) -> Message:
     """A checked message as a template gets it: its content one string, each call's arguments a dict."""
     content = message.get("content") or ""
     if isinstance(content, list):
-        content = "\n".join(part[part["type"]] for part in content)
+        content = pictures.joined(map(_text_of, content))
     if isinstance(message.get("refusal"), str):
         content = content or message["refusal"]
     result = {"role": message["role"], "content": content} | {key: message[key] for key in _STRINGS if message.get(key)}
@@ -40,6 +42,15 @@ def plain(message: Message) -> Message:
             {"id": call.get("id") or "", "type": "function", "function": function}
         )
     return result
+
+
+def pictures_in(messages: Iterable[Message]) -> Iterator[pictures.Picture]:
+    """Those that checked messages have as parts."""
+    for index, message in enumerate(messages):
+        for part in message["content"] if isinstance(message.get("content"), list) else ():
+            if part["type"] == "image_url":
+                first = pictures.read(data := _data_of(part) or b"", f"an image in messages[{index}]")[0]
+                yield replace(first, digest=pictures.digest_of(data), page=None)
 
 
 def joined(start: Message, rest: Message) -> Message:
@@ -75,10 +86,24 @@ def _check_content(content: Any, where: str) -> None:
     if isinstance(content, list):
         for index, part in enumerate(content):
             kind = part.get("type") if isinstance(part, dict) else None
-            if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-                raise InputError(f'{where}[{index}] must be {{"type": "text", "text": ...}}: only text can be read')
+            if kind == "image_url":
+                if not _data_of(part):
+                    raise InputError(f"{where}[{index}] must have its image as a data: URL; nothing is fetched")
+            elif kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+                raise InputError(f'{where}[{index}] must be {{"type": "text", "text": ...}}, or an image_url part')
     elif not isinstance(content, str | None):
         raise InputError(f"{where} must be a string or a list of text parts, not {content!r:.60}")
+
+
+def _data_of(part: Message) -> bytes | None:
+    image = part.get("image_url")
+    return pictures.decoded(image.get("url") if isinstance(image, dict) else image)
+
+
+def _text_of(part: Message) -> str:
+    if part["type"] == "image_url":
+        return pictures.mark_of(pictures.digest_of(_data_of(part) or b""))
+    return str(part[part["type"]])
 
 
 def _check_call(call: Any, where: str, copier: BoundedCopy) -> None:

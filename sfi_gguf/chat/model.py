@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -26,6 +27,7 @@ from sfi_gguf.chat.prompt.template import Template
 from sfi_gguf.chat.relay import Relay
 from sfi_gguf.chat.reply import OnProgress, Reply
 from sfi_gguf.chat.responder import Responder
+from sfi_gguf.chat.sight import Sight
 from sfi_gguf.engine.config import KV_TYPES, ContextConfig, Rope
 from sfi_gguf.engine.draft_model import DraftFile, DraftModel
 from sfi_gguf.engine.embedding import Embedder
@@ -36,12 +38,13 @@ from sfi_gguf.engine.pool import Pool
 from sfi_gguf.engine.prompt_cache import DEFAULT_BYTES, PromptCache
 from sfi_gguf.engine.slots import Slots
 from sfi_gguf.engine.stats import SfiStats
-from sfi_gguf.errors import InputError
+from sfi_gguf.errors import InputError, ModelError
 from sfi_gguf.models import check_model, resolve
 from sfi_gguf.models.advice import advice_for
 from sfi_gguf.models.check import check_adapter
-from sfi_gguf.models.locate import fetch, presets_of
+from sfi_gguf.models.locate import fetch, presets_of, projector_of
 from sfi_gguf.models.presets import Presets
+from sfi_gguf.models.projectors import ProjectorFile
 from sfi_gguf.policy import SfiConfig
 from sfi_gguf.runtime import backend, host
 from sfi_gguf.runtime.unused_gpu import notice_unused_gpu
@@ -70,6 +73,7 @@ class Model:
         draft_model: A smaller model with the same vocabulary, or an EAGLE-3 head, that guesses the next tokens. It is
             named as `name` is. By default the model's own head guesses, if its file has one. Replies stay the same.
         lora, lora_scale: A LoRA adapter in GGUF, named as `name` is, and how strongly it applies.
+        mmproj: The projector with which it sees pictures. By default the one that came with it. False is none.
         rope_scaling, rope_scale, yarn_orig_ctx: As llama.cpp's flags of these names.
         chat_template: Jinja source to use in place of the model's own.
         cache_dir: A folder in which to keep the KV of long prompts, up to `cache_bytes`. With 0 it is only read.
@@ -79,6 +83,7 @@ class Model:
         name: What opens the same model from any folder.
         path: The GGUF file.
         n_ctx, n_gpu_layers, parallel: As chosen.
+        can_see: Whether it takes pictures.
     """
 
     def __init__(
@@ -96,6 +101,7 @@ class Model:
         draft_model: str | os.PathLike[str] | None = None,
         lora: str | os.PathLike[str] | None = None,
         lora_scale: float = 1.0,
+        mmproj: str | os.PathLike[str] | Literal[False] | None = None,
         rope_scaling: str | None = None,
         rope_scale: float | None = None,
         yarn_orig_ctx: int | None = None,
@@ -125,6 +131,9 @@ class Model:
         adapter = None if lora is None else fetch(lora, on_download).absolute()
         taken = check_adapter(adapter, self.path, header).n_bytes if adapter else 0
         taken += drafts.count_bytes(parallel) if drafts else 0
+        projector = _projector(name, mmproj)
+        taken += projector.n_bytes if projector else 0
+        config, self.can_see = replace(config, n_whole=projector.n_whole if projector else 0), projector is not None
         capacity = capacity_for(self.path, header, requested, config, taken)
         drafts = None if capacity.n_gpu_layers else drafts
         if given and not drafts:
@@ -157,7 +166,8 @@ class Model:
             undo.callback(template.close)
             slots = Slots(weights, replace(config, on_gpu=self.n_gpu_layers > 0), capacity)
             pool, embedder = Pool(slots, store, capacity), Embedder(weights, self.path.name, n_threads)
-            self._responder = Responder(weights, template, pool, presets, parallel, guesses, embedder)
+            sight = Sight(self.path.name if self.name == str(self.path) else self.name, projector, weights, slots)
+            self._responder = Responder(weights, template, pool, presets, parallel, guesses, embedder, sight)
             undo.pop_all()
         self._scheduler, self._reader = self._responder.scheduler, Reader()
         weakref.finalize(self, self._scheduler.close)  # also at exit, while its thread can still run
@@ -172,7 +182,7 @@ class Model:
     ) -> Reply:
         """Replies to a list of messages and keeps none. The longest start that was read before is not read again.
 
-        `documents` are those whose text is in the messages, so that sources can name them and a skim can cut them.
+        `documents` are those whose text is in the messages, for their pictures, for sources and for a skim.
         """
         known, shown, chosen = checked_documents(documents), checked_messages(messages), checked(options)
         responder, reader = self._responder, self._reader
@@ -206,12 +216,14 @@ class Model:
         rows = [self._scheduler.call(partial(embedder.embed, text, truncate=truncate)).vector for text in listed]
         return rows[0] if isinstance(texts, str) else np.array(rows, np.float32).reshape(len(rows), embedder.width)
 
-    def count_tokens(self, prompt: str | Sequence[Message], **options: Unpack[Options]) -> int:
+    def count_tokens(
+        self, prompt: str | Sequence[Message], *, documents: Iterable[Document] = (), **options: Unpack[Options]
+    ) -> int:
         """Of a text alone, or of the whole prompt that `respond` would make. It does not wait for replies to end."""
         if isinstance(prompt, str):
             return len(self._scheduler.call(partial(self._responder.weights.tokenize, prompt, special=False)))
-        messages = self._responder.presets.with_system(checked_messages(prompt))
-        render = partial(self._responder.template.render, messages, checked(options))
+        messages, known = checked_messages(prompt), checked_documents(documents)
+        render = partial(self._responder.render_any, messages, checked(options), None, known)
         return len(self._scheduler.call(render).tokens)
 
     def sfi_status(self) -> SfiStats:
@@ -245,6 +257,19 @@ def responder_of(model: Model) -> Responder:
 
 def reader_of(model: Model) -> Reader:
     return model._reader  # noqa: SLF001
+
+
+def _projector(name: str | os.PathLike[str], given: object) -> ProjectorFile | None:
+    """One that was only found must not keep the model from reading text."""
+    if isinstance(given, str | os.PathLike):
+        return ProjectorFile.of(Path(os.path.expanduser(given)).absolute())  # noqa: PTH111
+    if given is not None and given is not False:
+        raise InputError(f"mmproj must be a path, False or None, not {given!r:.60}")
+    try:
+        return ProjectorFile.of(path.absolute()) if given is None and (path := projector_of(name)) else None
+    except ModelError as error:
+        _log.warning("the model cannot see pictures: %s", error)
+        return None
 
 
 def _usable(presets: Presets) -> Presets:

@@ -54,7 +54,7 @@ class Relay(Channel):
         """A step whose progress and pieces are the reply's own."""
 
         def report(done: int, total: int) -> None:
-            self.seconds_left = step.seconds_left
+            self.seconds_left, self.n_pictures = step.seconds_left, step.n_pictures
             self.put(Progress(done, total))
 
         reply = self._begin(step, report)

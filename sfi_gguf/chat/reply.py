@@ -52,6 +52,7 @@ class Channel:
         self.ended = threading.Event()
         self.items: list[Item] = []
         self.seconds_left: float | None = None
+        self.n_pictures = 0
         self.wakers: set[Callable[[], object]] = set()
         self._unclaimed = [True] * waits
         self.process = os.getpid()
@@ -105,6 +106,11 @@ class Reply:
     def seconds_left(self) -> float | None:
         """An estimate of the time until the prompt has been read. None before its first batch."""
         return self._channel.seconds_left
+
+    @property
+    def pictures_to_read(self) -> int:
+        """The pictures and scanned pages that are not cached. It is known from the first call of `on_progress`."""
+        return self._channel.n_pictures
 
     def cancel(self) -> None:
         """Ends the reply within about a second, with what was written so far. Any thread may call it."""

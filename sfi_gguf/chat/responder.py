@@ -14,10 +14,12 @@ from sfi_gguf.chat import pace
 from sfi_gguf.chat.document import N_LARGEST, Document
 from sfi_gguf.chat.events import Message, Result
 from sfi_gguf.chat.forecast import as_first_tokens
+from sfi_gguf.chat.messages import plain
 from sfi_gguf.chat.options import Options, may_reason
 from sfi_gguf.chat.prompt import overflow
 from sfi_gguf.chat.prompt.template import Prompt, Template
 from sfi_gguf.chat.reply import Channel
+from sfi_gguf.chat.sight import Sight
 from sfi_gguf.chat.task import ConversationState, Task, View
 from sfi_gguf.chat.turn import Turn
 from sfi_gguf.engine.draft_model import DraftModel
@@ -48,7 +50,9 @@ class Responder:
         parallel: int,
         draft_model: DraftModel | None,
         embedder: Embedder,
+        sight: Sight,
     ) -> None:
+        self.sight = sight
         self.embedder = embedder
         self.pool = pool
         self.presets = presets
@@ -83,7 +87,7 @@ class Responder:
         options = self._with_presets(options)
 
         def render(kept: list[Message]) -> Prompt:
-            return self._checked(self.render(kept, options, state.today if state else None))
+            return self._checked(self.render(kept, options, state.today if state else None, documents))
 
         shown, way = view.messages if view else messages, options.get("overflow", "error")
         try:
@@ -107,28 +111,49 @@ class Responder:
             self.refuse_huge(prompt)
         return Task(prompt=self._checked(self.template.raw(prompt, options)), options=options)
 
-    def render(self, messages: list[Message], options: Options, today: date | None = None) -> Prompt:
+    def render(
+        self, messages: list[Message], options: Options, today: date | None = None, documents: Sequence[Document] = ()
+    ) -> Prompt:
         """The prompt need not fit, but one that is far too long is refused."""
-        self.refuse_huge("".join(str(message.get("content") or "") for message in messages))
-        return self.template.render(self.presets.with_system(messages), options, today)
+        self.refuse_huge("".join(plain(message)["content"] for message in messages))
+        return self.render_any(messages, options, today, documents)
 
-    def backlog(self, messages: list[Message], options: Options, state: ConversationState) -> pace.Backlog:
+    def render_any(
+        self, messages: list[Message], options: Options, today: date | None, documents: Sequence[Document]
+    ) -> Prompt:
+        messages, seen = self.sight.show(messages, documents)
+        return self.template.render(self.presets.with_system(messages), options, today, seen)
+
+    def backlog(
+        self, messages: list[Message], options: Options, state: ConversationState, documents: Sequence[Document]
+    ) -> pace.Backlog:
         """What a reply to `messages` would first have to read."""
-        prompt, config = self.render(messages, self._with_presets(options), state.today).tokens, self.pool.slots.config
+        prompt, config = (
+            self.render(messages, self._with_presets(options), state.today, documents).tokens,
+            self.pool.slots.config,
+        )
         sfi = replace(config.sfi, sparse=False) if config.sfi and options.get("dense") else config.sfi
         n_held = self.pool.count_held(Job(prompt=prompt, sfi=sfi, pieces=self.weights, saved_kv=state.saved_kv))
-        if len(prompt) - n_held < pace.WORTH_TIMING or not (speed := self._measured_pace()):
+        has_pictures = min(prompt[n_held:], default=0) < 0  # whose time is not known
+        if len(prompt) - n_held < pace.WORTH_TIMING or has_pictures or not (speed := self._measured_pace()):
             return pace.Backlog(len(prompt) - n_held, 0)
         sparse = sparse_positions(sfi, n_held, len(prompt)) if sfi and not config.on_gpu else range(0)
         return pace.Backlog(len(prompt) - n_held, speed.reading * as_first_tokens(n_held, len(prompt), sparse))
 
-    def save(self, state: ConversationState, path: Path, edited: list[Message] | None, options: Options) -> bool:
+    def save(
+        self,
+        state: ConversationState,
+        path: Path,
+        edited: list[Message] | None,
+        options: Options,
+        documents: Sequence[Document],
+    ) -> bool:
         """Writes a conversation's KV, without what is no longer in the `edited` messages. False if there is none."""
         slot = self.pool.slots.of(state)
         if slot is None or (edited is not None and (not edited or slot.busy)):
             return False
         if edited:
-            tokens = self.template.render(self.presets.with_system(edited), options, state.today).tokens
+            tokens = self.render_any(edited, options, state.today, documents).tokens
             slot.context.rewind(match(slot.context.tokens, tokens, self.weights).n_cached)
         if slot.context.tokens:
             self.pool.store.save(path, slot)
@@ -138,6 +163,7 @@ class Responder:
         if self.draft_model:
             self.draft_model.close()
         self.embedder.close()
+        self.sight.close()
         self.template.close()
         self.weights.close()
 

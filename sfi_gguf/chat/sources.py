@@ -16,6 +16,7 @@ from sfi_gguf.chat.messages import plain
 from sfi_gguf.engine.context import Peaks
 from sfi_gguf.engine.prefix import Pieces
 from sfi_gguf.files import layout
+from sfi_gguf.files.pictures import MARK, Picture
 
 MAX_SOURCES = 3
 
@@ -39,7 +40,7 @@ class Excerpt(Document):
 
     @property
     def place(self) -> str:
-        return str(Source(self.name, self.page, (self.first_line, self.first_line + self.text.count("\n")), ""))
+        return str(Source(self.name, self.page, (self.first_line, self.first_line + self.text.count("\n")), "-"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,10 +72,19 @@ class _Place(NamedTuple):
 
 
 class SourceFinder:
-    """Scores the rows of `prompt` that hold `documents`. A context has to watch `rows`."""
+    """Scores the rows of `prompt` that hold `documents` or their `pictures`. A context has to watch `rows`."""
 
-    def __init__(self, prompt: Sequence[int], pieces: Pieces, documents: Sequence[Document]) -> None:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        pieces: Pieces,
+        documents: Sequence[Document],
+        pictures: Sequence[tuple[Picture, range]] = (),
+    ) -> None:
         spelled = [pieces.piece(token) for token in prompt] if documents else []
+        self._pictures = _picture_sources(documents, pictures)
+        for picture, span in pictures if spelled else ():
+            spelled[span.start : span.stop] = [picture.mark.encode(), *[b""] * (len(span) - 1)]
         self._prompt = np.array(prompt[: len(spelled)], np.int32)
         self._text = b"".join(spelled)
         self._starts = np.cumsum([0, *map(len, spelled)])
@@ -84,7 +94,11 @@ class SourceFinder:
         self._counts = np.zeros(len(spelled), bool)
         for each in rows:
             self._counts[max(each.start, _SINK) : each.stop] = True
-        self.rows = range(max(rows[0].start, _SINK), max(each.stop for each in rows)) if rows else range(0)
+        for span in self._pictures:
+            self._counts[span.start : span.stop] = self._prompt[span.start : span.stop] < 0
+        rows += self._pictures
+        first = max(min((each.start for each in rows), default=0), _SINK)
+        self.rows = range(first, max(each.stop for each in rows)) if rows else range(0)
 
     def add(self, peaks: Peaks, written: int) -> None:
         """The peaks of one step, and the token that was then written."""
@@ -110,6 +124,8 @@ class SourceFinder:
 
     def _passage(self, scores: np.ndarray, window: range) -> tuple[Source | None, range]:
         top = window.start + int(scores[window.start : window.stop].argmax())
+        for span in (span for span in self._pictures if top in span):
+            return self._pictures[span], span
         core = [row for row in window if scores[row] >= _CORE * scores[top]]
         place = self._places[bisect.bisect_left(self._places, self._starts[top + 1], key=lambda each: each.start) - 1]
         text = place.document.text
@@ -125,7 +141,12 @@ class SourceFinder:
         start, end = _widened(text, character_at(core[0]), character_at(core[-1] + 1), low, high)
         line = place.document.first_line + text.count("\n", 0, start)
         page = place.document.page if isinstance(place.document, Excerpt) else page
-        source = Source(place.document.name, page, (line, line + text.count("\n", start, end)), text[start:end])
+        source = Source(
+            place.document.name,
+            page,
+            (line, line + text.count("\n", start, end)),
+            MARK.sub("", text[start:end]).strip(),
+        )
         origin = place.document.origin_of(source.text) if isinstance(place.document, Note) else source
         rows = self._rows_of(byte_at(start), byte_at(end))
         return origin, range(min(rows.start, top), max(rows.stop, top + 1))
@@ -143,6 +164,15 @@ def pasted(messages: Sequence[Message]) -> list[Document]:
             asks = message["role"] == "user" and len(question) <= _QUESTION
             documents.append(Document(f"messages[{index}]", body if asks else text))
     return documents
+
+
+def _picture_sources(documents: Sequence[Document], pictures: Sequence[tuple[Picture, range]]) -> dict[range, Source]:
+    sources = {}
+    for document in documents if pictures else ():
+        for picture in document.pictures:
+            line = document.first_line + document.text.count("\n", 0, document.text.find(picture.mark))
+            sources[picture] = Source(document.name, picture.page, (line, line), "")
+    return {span: sources[picture] for picture, span in pictures if picture in sources}
 
 
 def _find(documents: Sequence[Document], prompt: bytes) -> Iterator[_Place]:

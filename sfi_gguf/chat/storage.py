@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import datetime
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,12 +16,14 @@ from sfi_gguf.atomic import write_atomic
 from sfi_gguf.chat.attachments import Attachments
 from sfi_gguf.chat.document import Document, Origin
 from sfi_gguf.chat.events import Coverage, Message
-from sfi_gguf.chat.messages import checked_messages
+from sfi_gguf.chat.messages import checked_messages, plain
 from sfi_gguf.chat.task import Picked
 from sfi_gguf.errors import InputError, StateError
+from sfi_gguf.files import pictures
+from sfi_gguf.files.read import extract
 
 FORMAT = "sfi-gguf-conversation"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # of a chat with pictures; any other has 1
 MAX_BYTES = 512 << 20
 
 
@@ -40,8 +43,9 @@ def kv_path(path: str | os.PathLike[str]) -> Path:
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
-    checked_messages(saved.messages)  # what is saved must open
-    content: dict[str, Any] = {"format": FORMAT, "format_version": FORMAT_VERSION, "model": saved.model}
+    messages = checked_messages(saved.messages)  # what is saved must open
+    version = FORMAT_VERSION if any(pictures.MARK.search(plain(each)["content"]) for each in messages) else 1
+    content: dict[str, Any] = {"format": FORMAT, "format_version": version, "model": saved.model}
     content |= {"date": saved.date.isoformat()} if saved.date else {}
     content |= {"tools": saved.tools} if saved.tools else {}
     content |= {"attachments": places} if (places := _places(saved)) else {}
@@ -49,10 +53,13 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     content |= {"skimmed": {key: each._asdict() for key, each in saved.picked.items()}} if saved.picked else {}
     content |= {"coverage": {key: asdict(each) for key, each in saved.coverage.items()}} if saved.coverage else {}
     content |= {"messages": saved.messages}
+    content |= {"pictures": files} if (files := _picture_files(saved.documents)) else {}
     try:
         text = json.dumps(content, ensure_ascii=False, indent=1)
     except (TypeError, ValueError) as error:
         raise StateError(f"cannot save {path}: {error}; messages and tools may hold only what JSON can") from error
+    if len(text) > MAX_BYTES:
+        raise StateError(f"cannot save {path}: it would be over {MAX_BYTES >> 20} MiB; remove some of its pictures")
     write_text(path, text)
 
 
@@ -75,16 +82,17 @@ def read(path: str | os.PathLike[str]) -> Saved:
         raise StateError(f"{path} is not a saved conversation, or is damaged ({error})") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise StateError(f"{path} is not a saved conversation; give a file that `save` wrote")
-    if (version := content.get("format_version")) != FORMAT_VERSION:
+    if (version := content.get("format_version")) not in (1, FORMAT_VERSION):
         raise StateError(
-            f"{path} has format {version!r:.20}, and this release reads {FORMAT_VERSION}; upgrade sfi-gguf"
+            f"{path} has format {version!r:.20}, and this release reads up to {FORMAT_VERSION}; upgrade sfi-gguf"
         )
     try:
         checked_messages(content.get("messages"))
+        loose = list(_pictures(content.get("pictures", [])))
     except InputError as error:
         raise StateError(f"{path} is damaged: {error}") from error
     messages, model, tools = content["messages"], content.get("model"), content.get("tools")
-    documents = list(_documents(content.get("attachments"), messages))
+    documents = _with_pictures(_documents(content.get("attachments"), messages), loose)
     model, tools = model if isinstance(model, str) else None, tools if isinstance(tools, list) else ()
     overflow = content.get("overflow") if content.get("overflow") in ("skim", "parts") else None
     day = _date(content.get("date"))
@@ -125,6 +133,32 @@ def _documents(places: object, messages: list[Message]) -> Iterator[Document]:
             text = messages[place["message"]]["content"][place["start"] : place["start"] + place["length"]]
             if isinstance(text, str) and isinstance(place["name"], str) and isinstance(place["first_line"], int):
                 yield Document(place["name"], text, first_line=place["first_line"], origin=_origin(place))
+
+
+def _picture_files(documents: Sequence[Document]) -> list[dict[str, str]]:
+    files = {picture.data: each.name for each in documents for picture in each.pictures}
+    return [{"name": name, "data": base64.b64encode(data).decode()} for data, name in files.items()]
+
+
+def _pictures(files: Any) -> Iterator[Document]:
+    """One for each. They are hashed again, so that a chat from someone else cannot pass one off as another."""
+    try:
+        found = [(str(each["name"]), base64.b64decode(each["data"])) for each in files]
+    except (LookupError, TypeError, ValueError):
+        raise InputError("its pictures cannot be read") from None
+    for name, data in found:
+        yield from (Document(name, one.mark, pictures=(one,)) for one in extract(data, name, sees=True).pictures)
+
+
+def _with_pictures(documents: Iterator[Document], loose: list[Document]) -> list[Document]:
+    """Each with its own, and then the pictures that none of them has."""
+    known = {each.pictures[0].digest: each.pictures[0] for each in loose}
+    placed = [
+        replace(each, pictures=tuple(filter(None, map(known.get, pictures.MARK.findall(each.text)))))
+        for each in documents
+    ]
+    taken = {picture for each in placed for picture in each.pictures}
+    return [*placed, *(each for each in loose if each.pictures[0] not in taken)]
 
 
 def _origin(place: dict[str, Any]) -> Origin | None:

@@ -10,12 +10,14 @@ from sfi_gguf.chat.events import Divergence, Logprob, Piece, Reasoning, Result, 
 from sfi_gguf.chat.forecast import Forecast
 from sfi_gguf.chat.output.writer import Writer
 from sfi_gguf.chat.reply import UNSTARTED, Channel, Progress
+from sfi_gguf.chat.sight import places
 from sfi_gguf.chat.sources import SourceFinder, pasted
 from sfi_gguf.chat.task import ConversationState, Task
 from sfi_gguf.chat.typed import ClassSchema
 from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.request import Admission, Job, Reason
 from sfi_gguf.engine.stats import SfiStats
+from sfi_gguf.engine.tiles import tiles_from
 from sfi_gguf.policy import SfiConfig
 from sfi_gguf.runtime.weights import Weights
 
@@ -53,6 +55,7 @@ class Turn:
         self._writer = task.prompt.writer()
         return Job(
             prompt=task.prompt.tokens,
+            tiles={rows: tile for each in task.prompt.pictures for rows, tile in each.tiles.items()},
             sfi=replace(self._sfi, sparse=False) if self._sfi and task.options.get("dense") else self._sfi,
             max_tokens=0 if task.only_reads else task.options.get("max_tokens"),
             pieces=self._weights if task.messages else None,  # a completion's tokens must stay exactly as they are
@@ -64,8 +67,11 @@ class Turn:
     def start(self, admission: Admission) -> range:
         prompt, task = admission.prompt, self._task
         documents = task.view.documents if task.view else task.documents or pasted(task.messages)
-        self._sources = SourceFinder(prompt, self._weights, documents)
-        self._forecast = Forecast(admission.n_cached, len(prompt), admission.sparse)
+        pictures = [(shown.picture, span) for shown, span in places(prompt, task.prompt.pictures)]
+        self._sources = SourceFinder(prompt, self._weights, documents, pictures)
+        unread = list(tiles_from(prompt, admission.n_cached)) if pictures else []
+        self._forecast = Forecast(admission.n_cached, len(prompt), admission.sparse, unread)
+        self.channel.n_pictures = sum(span.stop > unread[0].start for _, span in pictures) if unread else 0
         self._admission, self._prompt_seconds = admission, admission.seconds
         self.channel.put(Progress(0, len(prompt) - admission.n_cached))
         return self._sources.rows
@@ -74,7 +80,8 @@ class Turn:
         assert self._admission
         start, end = self._admission.n_cached, len(self._admission.prompt)
         self._prompt_seconds += seconds
-        self.channel.seconds_left = self._forecast.after(n_tokens, seconds)
+        encoding = sum(each.seconds for each in self._task.prompt.pictures)
+        self.channel.seconds_left = self._forecast.after(n_tokens, seconds, encoding)
         self.channel.put(Progress(n_tokens - start, end - start))
 
     def write(self, context: Context, n_tokens: int) -> int | None:

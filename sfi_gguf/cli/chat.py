@@ -35,8 +35,8 @@ def add_parser(subparsers: options.Subparsers) -> None:
     add("-p", "--prompt", type=text, metavar="TEXT", help="QUESTION, as in llama.cpp")
     add("-i", "--interactive", action="store_true", help="go on chatting after that answer")
     add("--once", action="store_true", help="answer once with no QUESTION: all piped input is the message")
-    add("-f", "--file", type=lambda names: text(names).split("\0"), action="append", default=[], metavar="PATH",
-        help="attach files, folders or patterns; - is stdin")  # fmt: skip
+    add("-f", "--file", "--image", type=lambda names: text(names).split("\0"), action="append", default=[],
+        metavar="PATH", help="attach files, pictures, folders or patterns; - is stdin")  # fmt: skip
     add("--exclude", type=text, action="append", default=[], metavar="PATTERN",
         help="leave files out of folders and patterns, as a line of .gitignore does")  # fmt: skip
     way = parser.add_mutually_exclusive_group().add_argument
@@ -120,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
             session.load(earlier, reply_options(args, args.given))
         if system is not None:
             session.set_system(encodable(system))
-        session.documents = documents
+        session.documents = session.readable(documents)
         if once:
             result = session.ask(question)
             if args.json:

@@ -22,7 +22,7 @@ def repeated(words: Sequence[str]) -> list[str]:
     while at < len(words) and words[at] != "--":
         done.append(words[at])
         at += 1
-        if done[-1] in ("-f", "--file") and at < len(words) and not words[at].startswith("-"):
+        if done[-1] in ("-f", "--file", "--image") and at < len(words) and not words[at].startswith("-"):
             more = list(itertools.takewhile(_is_attachment, words[at + 1 :]))
             if more and _starts_a_sentence(more[-1], words[at + 1 + len(more) :]):
                 note(f"{more[-1]} is taken as the question's first word; -f {more.pop()} attaches the folder")

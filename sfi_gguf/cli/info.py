@@ -111,6 +111,7 @@ def _about(name: str) -> tuple[Path, int, list[tuple[str, str]]]:
             if model.n_gpu_layers
             else f"{copied}, and guessed by {guesser}",
         ),
+        ("pictures", f"seen with {responder.sight.file.path}" if responder.sight.file else "no: it has no projector"),
         ("context", f"trained on {trained:,} tokens; {fitting}"),
     ]
     return model.path, trained, facts

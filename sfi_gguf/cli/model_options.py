@@ -23,7 +23,16 @@ DEFAULT_SIZE = "about 2.5 GB"
 CACHE_GB = 10
 PARALLEL = 4
 # These are made for one model, and would spoil another.
-OWN_FLAGS = ("draft_model", "lora", "lora_scale", "rope_scaling", "rope_scale", "yarn_orig_ctx", "chat_template_file")
+OWN_FLAGS = (
+    "draft_model",
+    "mmproj",
+    "lora",
+    "lora_scale",
+    "rope_scaling",
+    "rope_scale",
+    "yarn_orig_ctx",
+    "chat_template_file",
+)
 MAX_DRAFT = 15  # as in SfiConfig, which is slow to import
 
 
@@ -57,6 +66,9 @@ def add_model_options(parser: argparse.ArgumentParser, default: str = DEFAULT_MO
     add_draft_model(add)
     add("--lora", type=options.non_blank, metavar="FILE", help="a LoRA adapter, in GGUF")
     add("--lora-scale", type=options.float_between(-100, 100), metavar="X", help="its strength (default: 1)")
+    add("-mm", "--mmproj", type=options.non_blank, metavar="FILE",
+        help="the projector with which the model sees pictures (default: the one that came with it)")  # fmt: skip
+    add("--no-mmproj", action="store_true", help="use no projector, and keep no memory for one")
     add("--rope-scaling", choices=("none", "linear", "yarn"), help="default: the model's")
     add("--rope-scale", type=options.float_between(0.01, 1024), metavar="X", help="stretch the context X times")
     add("--yarn-orig-ctx", type=or_default(count, "0"), metavar="N", help="the length that YaRN stretches")
@@ -149,6 +161,7 @@ def open_model(args: argparse.Namespace, name: str | None = None, *, sfi: SfiCon
             draft_model=args.draft_model,
             lora=args.lora,
             lora_scale=1.0 if args.lora_scale is None else args.lora_scale,
+            mmproj=False if args.no_mmproj else args.mmproj,
             rope_scaling=args.rope_scaling,
             rope_scale=args.rope_scale,
             yarn_orig_ctx=args.yarn_orig_ctx,

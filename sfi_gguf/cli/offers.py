@@ -17,7 +17,7 @@ from sfi_gguf.cli.terminal import download_bar
 from sfi_gguf.engine.prompt_cache import PromptCache
 from sfi_gguf.errors import InputError, ModelError
 from sfi_gguf.models import find_local, local_models, resolve
-from sfi_gguf.models.locate import fetch, presets_of
+from sfi_gguf.models.locate import fetch, presets_of, projector_of
 from sfi_gguf.models.presets import Presets
 from sfi_gguf.server.offers import Offer, name_of
 
@@ -68,6 +68,7 @@ class Offers:
             is_plain=not (args.preset or args.lora) and presets_of(name) == Presets(),
             n_ctx=args.ctx_size,
             defaults=reply_options(args),
+            can_see=not args.no_mmproj and bool(args.mmproj or projector_of(name)),
         )
 
 

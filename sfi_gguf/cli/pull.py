@@ -21,9 +21,13 @@ def add_parser(subparsers: options.Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from sfi_gguf.models import resolve
+    from sfi_gguf.models.locate import fetch_projector, needs_download
 
     with download_bar() as on_download:
+        was_here = not needs_download(args.name)
         path = str(resolve(args.name, on_download).absolute())
+        if was_here:
+            fetch_projector(args.name, on_download)
     if sys.stdout.isatty():
         print(printable(path))
     else:  # a script needs the exact name

@@ -63,13 +63,20 @@ def _find(name: str) -> LocalModel:
 
 
 def _delete(model: LocalModel) -> None:
+    """With its projector, unless another model has that too."""
+    from sfi_gguf.models import local_models
+    from sfi_gguf.models.locate import projector_of
     from sfi_gguf.models.names import parts_of
 
-    for part in parts_of(model.path.name):
+    files = [model.path.with_name(part) for part in parts_of(model.path.name)]
+    others = (projector_of(other.path) for other in local_models() if other.path != model.path)
+    if (projector := projector_of(model.path)) and projector not in others:
+        files.append(projector)
+    for file in files:
         if model.store == "Hugging Face":
-            _delete_from_hub_cache(model.path.with_name(part))
+            _delete_from_hub_cache(file)
         else:
-            model.path.with_name(part).unlink()
+            file.unlink()
 
 
 def _delete_from_hub_cache(file: Path) -> None:

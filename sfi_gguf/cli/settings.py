@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 RUNNING = ("chat", "serve")  # the commands whose flags may stand at the top, and in a preset
 _EXCLUSIVE = (("system_prompt", "system_prompt_file"), ("resume", "load"))
 _PATHS = ("file", "schema", "system_prompt_file", "chat_template_file", "text", "questions")
-_MODELS = ("model_flag", "draft_model", "embedding_model", "lora")
+_MODELS = ("model_flag", "draft_model", "embedding_model", "lora", "mmproj")
 
 Flags = dict[str, Any]  # as argparse would give them, by their `dest`
 

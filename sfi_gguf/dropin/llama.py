@@ -20,10 +20,12 @@ from sfi_gguf._llama_cpp import llama as upstream
 from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.dropin.embedding import Embedding, normalized
 from sfi_gguf.dropin.messages import Formatter, with_text
-from sfi_gguf.dropin.state import FORMAT_VERSION, check_state
+from sfi_gguf.dropin.state import check_state
 from sfi_gguf.dropin.turns import Turns
+from sfi_gguf.engine import tiles
 from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.drafting import Drafting
+from sfi_gguf.engine.kv_file import version_of
 from sfi_gguf.engine.runner import DecodeError
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.errors import ModelError, StateError
@@ -97,6 +99,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         self._turns = Turns()
         self._first_seed = secrets.randbits(31)  # of the completions, unless a seed is given
         self._prompt_is_next = False
+        self._tiles: tiles.Tiles = {}  # of the pictures in the last chat
         self._drafting: Drafting | None = None  # while `generate` runs
         with upstream.suppress_stdout_stderr(disable=kwargs.get("verbose", True)):
             backend.cpu_variant()  # llama.cpp would abort without one
@@ -162,7 +165,9 @@ class Llama(upstream.Llama):  # type: ignore[misc]
                 return
             prompt = [*context.tokens, *tokens]
             sparse = context.sparse_positions(len(prompt)) if reads_sparsely else range(0)
-            for end in context.batches(prompt, [len(prompt) - last_alone], sparse, all_logits=self._logits_all):
+            for end in context.batches(
+                prompt, [len(prompt) - last_alone], sparse, all_logits=self._logits_all, tiles=self._tiles
+            ):
                 self._note(prompt[self.n_tokens : end], is_last=end == len(prompt))
         except DecodeError as error:
             raise RuntimeError(f"llama_decode returned {error.status}") from None
@@ -222,7 +227,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
             self.input_ids.copy(), self._scores.copy(), self.n_tokens, data, len(data), self._seed
         )
         state.sfi_first_sparse = self._context.first_sparse
-        state.sfi_format_version = 1 if state.sfi_first_sparse is None else FORMAT_VERSION
+        state.sfi_format_version = version_of(self._context)
         return state
 
     @_in_turn
@@ -295,6 +300,16 @@ class Llama(upstream.Llama):  # type: ignore[misc]
                     if self._drafting is drafting:
                         self._settle()
                         self._prompt_is_next, self._drafting = False, None
+
+    def _prompt_of_chunks(self, mtmd: int, chunks: int) -> list[int]:
+        """The hook of upstream's multimodal chat handlers. As with text, only what is not cached is then read."""
+        from sfi_gguf.runtime import projector
+
+        listed, path = projector.chunks_in(mtmd, chunks), getattr(self.chat_handler, "clip_model_path", mtmd)
+        tokens, self._tiles = tiles.tokens_of(
+            listed, str(path), lambda i, _: projector.encode(mtmd, self.model, listed[i])
+        )
+        return tokens
 
     def _open_like(self, params: Any) -> Context:
         """Another context, with upstream's attention and this one's adapter."""

@@ -16,6 +16,7 @@ from sfi_gguf.errors import InputError
 _TESTS_NULL = re.compile(r"content\W*\sis none")
 _READS_PARTS = re.compile(r"""\.text\b|\[['"]text['"]\]""")
 _MEDIA = re.compile(r"image|audio|video|file|document")  # in a part's type, as in image_url or input_audio
+_HANDLER = ", or give Llama a chat_handler such as MTMDChatHandler"
 _FAULTS = (TypeError, ValueError, jinja2.TemplateError)
 
 
@@ -64,7 +65,10 @@ def _refuse_media(message: Mapping[str, Any]) -> None:
     ]
     kinds = [str(part.get("type") or list(part)) for part in parts] + ["image"] * bool(message.get("images"))
     if found := _MEDIA.search(" ".join(kinds)):
-        raise InputError(f"the model cannot see the {found[0]} in a message, since it reads only text; leave that out")
+        raise InputError(
+            f"the model cannot see the {found[0]} in a message, since it reads only text; leave that out"
+            + _HANDLER * (found[0] == "image")
+        )
 
 
 def _with_arguments(message: Any) -> Any:

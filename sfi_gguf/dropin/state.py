@@ -6,7 +6,7 @@ from typing import Any
 from sfi_gguf.errors import StateError
 
 # States reach the disk through pickle and LlamaDiskCache. One without the attribute is stock's, and the same as 1.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def check_state(state: Any, n_ctx: int, n_vocab: int) -> None:

@@ -34,16 +34,21 @@ class ContextConfig:
     on_gpu: bool = False
     placement: Placement = ALL_ON_GPU
     rope: Rope = Rope()  # noqa: RUF009
+    n_whole: int = 0  # rows of a picture that have to be in one batch
     n_batch: int | None = None
     flash_attn: bool = False  # upstream's attention is fastest on a CPU without it; SFI turns it on for itself
     n_outputs: int = 1
 
+    @property
+    def batch_size(self) -> int:
+        """A CPU gains little from a larger one, and a cancelled one is lost. A GPU copies KV in RAM for each batch."""
+        copies = self.placement.n_in_ram and not self.placement.reads_on_cpu
+        return self.n_batch or (128 if not self.on_gpu else 2048 if copies else 512)
+
     def params(self, size: int, kv_types: KvTypes) -> Any:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = size
-        # A CPU gains little from a larger batch, and a cancelled one is lost. A GPU copies KV in RAM for each batch.
-        copies = self.placement.n_in_ram and not self.placement.reads_on_cpu
-        params.n_batch = params.n_ubatch = self.n_batch or (128 if not self.on_gpu else 2048 if copies else 512)
+        params.n_batch = params.n_ubatch = max(self.batch_size, self.n_whole)
         params.n_outputs_max = min(max(self.n_outputs, 1 + self.sfi.draft if self.sfi else 1), params.n_batch)
         params.n_threads = params.n_threads_batch = self.n_threads
         params.swa_full = False

@@ -22,7 +22,8 @@ from sfi_gguf.engine.config import ContextConfig, KvTypes
 from sfi_gguf.engine.runner import Batch, Cancel, DecodeError
 from sfi_gguf.engine.stats import SfiStats
 from sfi_gguf.engine.steps import Steps
-from sfi_gguf.errors import ModelError
+from sfi_gguf.engine.tiles import Tile, Tiles, count_positions, last_border, rows_at
+from sfi_gguf.errors import InputError, ModelError
 from sfi_gguf.policy import Costs, Kind, SfiConfig, Vocabulary
 from sfi_gguf.runtime import backend, native
 from sfi_gguf.runtime.weights import Weights, catching_aborts
@@ -32,6 +33,7 @@ Peaks = npt.NDArray[np.void]  # of native.PEAK
 
 # Where checkpoints go, in tokens before a prompt's end: before a short question, and before the reply's header.
 _QUESTION, _HEADER = 64, 8
+_GRIDS = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
 
 
 class Context:
@@ -69,6 +71,8 @@ class Context:
         self.flash_attn = bool(self._steps or params.flash_attn_type != llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED)
         self._model = model
         self._quiet = quiet
+        self._has_grids = llama_cpp.llama_model_rope_type(model) in _GRIDS
+        self._n_shared = 0  # rows of pictures that have no position of their own
         self._window: int = llama_cpp.llama_model_n_swa(model)
         self._most_steps: int = min(llama_cpp.llama_n_ubatch(self.ctx), params.n_outputs_max or params.n_batch)
         self._memory = llama_cpp.llama_get_memory(self.ctx)
@@ -82,6 +86,7 @@ class Context:
         reserves = n_committed is not None and not config.on_gpu
         params = config.params(size, kv_types)
         context = cls(weights.model, params, config.sfi, weights.piece, reserves=reserves, placement=config.placement)
+        context.n_batch = config.batch_size
         weights.apply_adapter(context.ctx)
         if not context.commit(n_committed or 0):
             context.close()
@@ -141,7 +146,14 @@ class Context:
         """Up to here, a prompt is read in whole batches."""
         return n_prompt - (_QUESTION if self.is_recurrent or self._window else 1)
 
-    def read(self, prompt: Sequence[int], cancel: Cancel | None = None, *, starts_turn: bool = True) -> Iterator[int]:
+    def read(
+        self,
+        prompt: Sequence[int],
+        cancel: Cancel | None = None,
+        *,
+        starts_turn: bool = True,
+        tiles: Tiles | None = None,
+    ) -> Iterator[int]:
         """Evaluates the rest of a prompt that starts with `tokens`, and yields the length after each batch.
 
         `starts_turn` is False after a tool's result: the next question may drop all reasoning since the turn began.
@@ -156,7 +168,7 @@ class Context:
             pins["turn"] = max(start, len(prompt) - _HEADER)
             if len(prompt) - _QUESTION - start > pins.get("document", 0) // 2:
                 pins["document"] = len(prompt) - _QUESTION
-        return self.batches(prompt, stops, self.sparse_positions(len(prompt)), cancel, checkpoints=forgets)
+        return self.batches(prompt, stops, self.sparse_positions(len(prompt)), cancel, checkpoints=forgets, tiles=tiles)
 
     def batches(
         self,
@@ -167,6 +179,7 @@ class Context:
         *,
         checkpoints: bool = False,
         all_logits: bool = False,
+        tiles: Tiles | None = None,
     ) -> Iterator[int]:
         """`read`, for a caller who says where batches end early and which positions are sparse."""
         self._make_room(len(prompt))  # at once, so that it gets huge pages
@@ -175,7 +188,12 @@ class Context:
                 self.checkpoints.take(self.ctx, start)
                 if self._window and start:  # a window's rows are summed in the order of their cells, which this settles
                     self.checkpoints.restore(self.ctx, start)
+            rows = tuple(prompt[at] for at in rows_at(prompt, start)) if prompt[start] < 0 else ()
+            if tiles and (tile := tiles.get(rows)):
+                yield from self._read_tile(tile, rows, cancel, all_logits=all_logits)
+                continue
             end = min(start + self.n_batch, len(prompt), *(stop for stop in stops if stop > start))
+            end = next((at for at in range(start + 1, end) if prompt[at] < 0), end) if tiles else end
             if self.decode(prompt[start:end], cancel, all_logits=all_logits, sparse=sparse, to_come=len(prompt) - end):
                 yield end
             else:
@@ -185,6 +203,8 @@ class Context:
         """After a batch that failed or was cancelled, which leaves a recurrent state half updated."""
         if self.is_recurrent:
             self._restore(self.checkpoints.last_within(len(self.tokens)))
+        elif last_border(self.tokens, len(self.tokens)) < len(self.tokens):
+            self.rewind(len(self.tokens))
 
     def sparse_positions(self, n_prompt: int) -> range:
         """Those that are read sparsely on the way from `tokens` to a prompt of this length."""
@@ -210,7 +230,9 @@ class Context:
             native.set_sparse_reading(self.ctx, sparse.start, sparse.stop)
         # A selection may hear the queries of a prompt's last tokens, and a batch without logits drops some.
         n_heard = max(self._steps.config.pool, 1) if self._steps else 1
-        batch = Batch.of(self.ctx, tokens, start, len(tokens) if all_logits else int(to_come < n_heard))
+        batch = Batch.of(
+            self.ctx, tokens, start - self._n_shared, len(tokens) if all_logits else int(to_come < n_heard)
+        )
         self.run(batch, cancel)
         done = self._take(batch)
         if done and sparse and self.first_sparse is None:
@@ -243,7 +265,7 @@ class Context:
         """
         self._make_room(len(self.tokens) + len(tokens) + len(draft))
         n = self._steps.plan(self.tokens, tokens, draft) if self._steps else len(tokens)
-        return Batch.of(self.ctx, [*tokens, *draft][:n], len(self.tokens), n_logits=n)
+        return Batch.of(self.ctx, [*tokens, *draft][:n], len(self.tokens) - self._n_shared, n_logits=n)
 
     def run(self, batch: Batch, cancel: Cancel | None = None) -> None:
         """Alone."""
@@ -264,7 +286,7 @@ class Context:
         """Drops the rest of that draft. Unlike a rewind, this keeps the selection."""
         if not (self._steps and (n := self._steps.n_pending)):
             return
-        if self._n_cached() == len(self.tokens):
+        if self._n_cached() == len(self.tokens) - self._n_shared:
             self._steps.take_back()
         else:  # the drop-in's caller has changed the cache
             self._steps.restart()
@@ -279,11 +301,12 @@ class Context:
         """The most tokens, up to `n`, that a rewind can keep. With `dense`, none that was read sparsely."""
         if dense and self.first_sparse is not None:
             n = min(n, self.first_sparse)
+        n = last_border(self.tokens, n)
         return n if self._can_cut(n) else self.checkpoints.last_within(n)
 
     def rewind(self, n: int) -> None:
         """Keeps `most_kept(n)` tokens."""
-        if self._can_cut(n):
+        if self._can_cut(n := last_border(self.tokens, n)):
             self._cut(n)
         else:
             self._restore(self.checkpoints.last_within(n))
@@ -291,9 +314,10 @@ class Context:
     def follow(self, history: npt.NDArray[np.intc], *, edited: bool) -> bool:
         """For a caller who keeps the tokens, and may have changed the cache: drops what lies beyond `history`.
 
-        False where a recurrent state has gone past it. The context is then empty.
+        False where a recurrent state has gone past it, or it ends within a tile. The context is then empty.
         """
-        if not llama_cpp.llama_memory_seq_rm(self._memory, 0, len(history), -1):
+        is_whole = last_border(history, len(history)) == len(history)
+        if not (is_whole and llama_cpp.llama_memory_seq_rm(self._memory, 0, self._position(history, len(history)), -1)):
             self.clear()
             return False
         if edited or len(history) != len(self.tokens):
@@ -345,7 +369,9 @@ class Context:
     def from_bytes(self, data: bytes, size: int, tokens: list[int], first_sparse: int | None = None) -> bool:
         """The cache in `data` may go on beyond `tokens`. If it does not load, the context is empty."""
         pointer = ctypes.cast(ctypes.c_char_p(data), ctypes.POINTER(ctypes.c_uint8))
-        if llama_cpp.llama_state_set_data(self.ctx, pointer, size) != size or self._n_cached() < len(tokens):
+        if llama_cpp.llama_state_set_data(self.ctx, pointer, size) != size or self._n_cached() < self._position(
+            tokens, len(tokens)
+        ):
             self.clear()
             return False
         self._hold(tokens, Checkpoints(), first_sparse)
@@ -365,6 +391,30 @@ class Context:
             with backend.logged(quiet=self._quiet):
                 llama_cpp.llama_free(ctx)
 
+    def _read_tile(self, tile: Tile, rows: Sequence[int], cancel: Cancel | None, *, all_logits: bool) -> Iterator[int]:
+        """With dense attention."""
+        size = self.n_batch if tile.chunk.is_causal else len(rows)
+        if not tile.chunk.is_causal and size > (most := llama_cpp.llama_n_ubatch(self.ctx)):
+            raise InputError(f"a picture's {size:,} tokens must fit in a batch (n_ubatch) of {most:,}; make it smaller")
+        if (embeddings := tile.encode(tile.number, Cancel() if cancel is None else cancel)) is None:
+            return
+        positions = tile.chunk.positions(len(self.tokens) - self._n_shared)
+        for at in range(0, len(rows), size):
+            part = slice(at, at + size)
+            batch = Batch.of_rows(self.ctx, rows[part], embeddings[part], positions[:, part], all_logits=all_logits)
+            llama_cpp.llama_set_causal_attn(self.ctx, tile.chunk.is_causal)
+            self.run(batch, cancel)
+            llama_cpp.llama_set_causal_attn(self.ctx, True)
+            if not self._take(batch):
+                self.recover()
+                return
+            self._hold(self.tokens, self.checkpoints, self.first_sparse)
+            yield len(self.tokens)
+
+    def _position(self, tokens: Sequence[int] | npt.NDArray[np.intc], n: int) -> int:
+        """Of the token after the first `n`."""
+        return count_positions(tokens[:n]) if self._has_grids else n
+
     def _make_room(self, n_tokens: int) -> None:
         if not self.commit(n_tokens):
             raise runner.failure()
@@ -381,17 +431,20 @@ class Context:
         return batch.is_done
 
     def _n_cached(self) -> int:
+        """Positions, which under M-RoPE do not count a picture's until a token follows it."""
         return int(llama_cpp.llama_memory_seq_pos_max(self._memory, 0)) + 1
 
     def _hold(self, tokens: list[int], checkpoints: Checkpoints, first_sparse: int | None) -> None:
         self.tokens, self.checkpoints = tokens, checkpoints
+        self._n_shared = len(tokens) - self._position(tokens, len(tokens))
         self.first_sparse = first_sparse if first_sparse is not None and first_sparse < len(tokens) else None
         if self._steps:
             self._steps.restart()
 
     def _adopt(self, tokens: list[int], checkpoints: Checkpoints, first_sparse: int | None) -> bool:
         """Takes note of what the cache now holds. If that is not `tokens`, empties it."""
-        if tokens and self._n_cached() == len(tokens):
+        n, n_before = len(tokens), last_border(tokens, len(tokens) - 1)
+        if tokens and self._position(tokens, n_before) < self._n_cached() <= self._position(tokens, n):
             self._hold(tokens, checkpoints, first_sparse)
         else:
             self.clear()
@@ -402,7 +455,9 @@ class Context:
         if n == len(self.tokens):
             return True
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, 0)
-        return not self.is_recurrent and 0 <= oldest <= (max(n - self._window + 1, 0) if self._window else 0)
+        return not self.is_recurrent and 0 <= oldest <= (
+            max(self._position(self.tokens, n) - self._window + 1, 0) if self._window else 0
+        )
 
     def _restore(self, n: int) -> None:
         if n and self.checkpoints.restore(self.ctx, n):
@@ -411,7 +466,7 @@ class Context:
             self.clear()
 
     def _cut(self, n: int) -> None:
-        llama_cpp.llama_memory_seq_rm(self._memory, 0, n, -1)
+        llama_cpp.llama_memory_seq_rm(self._memory, 0, self._position(self.tokens, n), -1)
         self.checkpoints.drop_after(n)
         self._adopt(self.tokens[:n], self.checkpoints, self.first_sparse)
 

@@ -116,7 +116,7 @@ class SmallModel(Guesser):
     def _seen(self, history: list[int]) -> list[int]:
         if len(history) - self._start > (WINDOW if self._held else LOOK_BACK):
             self._start, self._held, self._unread = len(history) - LOOK_BACK, [], -1
-        return history[:1] + history[self._start :]
+        return [token for token in history[:1] + history[self._start :] if token >= 0]  # it cannot see pictures
 
 
 class Head(Guesser):

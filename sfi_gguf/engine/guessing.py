@@ -38,7 +38,9 @@ class Guessing:
         """As `Drafting.on_read`. A head has to be there before the first batch that it hears."""
         if self._model.is_head:
             with self._or_give_up():
-                if self._guesser:
+                if self._guesser and tokens and min(tokens) < 0:  # a picture
+                    self._guesser.skip()
+                elif self._guesser:
                     self._guesser.hear(tokens)
                 elif n_to_come <= (LOOK_BACK if self._is_exact else 1):
                     self._open()

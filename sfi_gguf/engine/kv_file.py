@@ -21,7 +21,7 @@ from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.runner import Cancel
 from sfi_gguf.models.names import parts_of
 
-FORMAT_VERSION = 2  # of a file with sparsely read rows, which a reader of version 1 would take for dense ones
+FORMAT_VERSION = 3  # a file has the lowest that can hold it: 2 has sparsely read rows, and 3 pictures
 KEEP_FREE = 2 << 30  # bytes of the disk that a cache never takes
 
 _MAGIC = b"SFI-KV\r\n"
@@ -75,10 +75,14 @@ def fingerprint(model: Path) -> str:
     return digest.hexdigest()
 
 
+def version_of(context: Context) -> int:
+    return 3 if min(context.tokens, default=0) < 0 else 1 if context.first_sparse is None else 2
+
+
 def size_of(context: Context) -> int:
     """The bytes that `write` takes at most, unless there are hundreds of marks."""
     checkpoints = sum(map(len, context.checkpoints.states.values()))
-    return context.file_size() + checkpoints + 8 * len(context.tokens) + 8192
+    return context.file_size() + checkpoints + 12 * len(context.tokens) + 8192
 
 
 def write(
@@ -100,7 +104,7 @@ def write(
             raise OSError(errno.EIO, "the write was cut short")
         states = context.checkpoints.states
         index = {
-            "format_version": 1 if context.first_sparse is None else FORMAT_VERSION,
+            "format_version": version_of(context),
             "key": key,
             "model": model,
             "tokens": context.tokens,
@@ -136,7 +140,7 @@ def peek(path: Path) -> KvFile | None:
                 return None
             file.seek(-_FOOTER.size - n_index, os.SEEK_END)
             index = json.loads(file.read(n_index))
-            if index["format_version"] not in (1, FORMAT_VERSION):
+            if index["format_version"] not in range(1, FORMAT_VERSION + 1):
                 return None
             first_sparse = index["first_sparse"] if index["format_version"] > 1 else None
             return KvFile(

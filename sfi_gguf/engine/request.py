@@ -10,6 +10,7 @@ from sfi_gguf.engine.context import Context
 from sfi_gguf.engine.prefix import Match, Pieces
 from sfi_gguf.engine.runner import Cancel
 from sfi_gguf.engine.stats import SfiStats
+from sfi_gguf.engine.tiles import Tiles
 from sfi_gguf.policy import SfiConfig
 
 Reason = Literal["stop", "length", "context", "cancelled"]  # why a reply ends
@@ -21,6 +22,7 @@ class Job:
 
     prompt: list[int]
     sfi: SfiConfig | None
+    tiles: Tiles | None = None  # of its pictures
     max_tokens: int | None = None  # with 0 it is only read
     pieces: Pieces | None = None  # with these, the same text in other tokens counts as cached
     saved_kv: Path | None = None  # a file that may hold its start

@@ -7,6 +7,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from sfi_gguf._llama_cpp import llama_cpp
 from sfi_gguf.errors import ModelError
 from sfi_gguf.runtime import backend, native
@@ -39,6 +41,17 @@ class Batch:
         positions = (llama_cpp.llama_pos * n)(*range(start, start + n))
         logits = (ctypes.c_int8 * n)(*[False] * (n - n_logits), *[True] * n_logits)
         return cls(ctx, llama_cpp.llama_batch(n_tokens=n, token=ids, pos=positions, logits=logits), ids[:])
+
+    @classmethod
+    def of_rows(
+        cls, ctx: int, tokens: Sequence[int], embeddings: np.ndarray, positions: np.ndarray, *, all_logits: bool
+    ) -> Batch:
+        """A picture's, which `tokens` stand for."""
+        n = len(tokens)
+        values = (ctypes.c_float * embeddings.size).from_buffer(np.ascontiguousarray(embeddings).data)
+        places = (llama_cpp.llama_pos * positions.size)(*positions.ravel().tolist())
+        logits = (ctypes.c_int8 * n)(*[all_logits] * n)
+        return cls(ctx, llama_cpp.llama_batch(n_tokens=n, embd=values, pos=places, logits=logits), tokens)
 
 
 def run(batches: Sequence[Batch], cancel: Cancel | None = None, *, quiet: bool = True) -> None:

@@ -47,7 +47,9 @@ class Sequence:
             context.configure(self.job.sfi)
         context.watch(self.watched)
         self._before, self._drafting = context.stats, Drafting(context, model=draft_model)
-        self._reading = context.read(prompt, self.request.cancelled, starts_turn=self.job.starts_turn)
+        self._reading = context.read(
+            prompt, self.request.cancelled, starts_turn=self.job.starts_turn, tiles=self.job.tiles
+        )
         self._drafting.on_read((), self.n_unread)
 
     def leave(self) -> None:

@@ -1,5 +1,6 @@
 """How pages, lists and tables are written in a document's text."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -21,6 +22,13 @@ class Cell(NamedTuple):
 
 def mark(kind: str, name: object) -> str:
     return f"--- {kind} {name} ---"
+
+
+def pages(numbers: list[int]) -> str:
+    """As in "pages 2, 5-9"."""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:20])
+    return f"page{'s' * (len(numbers) > 1)} {listed}{' and more' * (len(runs) > 20)}"
 
 
 def numeral(number: int, kind: str) -> str:

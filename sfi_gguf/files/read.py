@@ -11,7 +11,8 @@ from pathlib import Path, PurePath
 from typing import BinaryIO, NamedTuple
 
 from sfi_gguf.errors import InputError
-from sfi_gguf.files import notebook, plain
+from sfi_gguf.files import layout, notebook, pictures, plain
+from sfi_gguf.files.pictures import Picture
 from sfi_gguf.files.reading import MAX_BYTES, NoText, Reading
 
 MAX_RICH_BYTES = 512 << 20  # pictures and fonts are most of a PDF, an Office file, a notebook or a mailbox
@@ -24,6 +25,7 @@ _STARTS = {
     "Office file or book": re.compile(rb"PK\x03\x04"),
     "Office file": re.compile(rb"\xd0\xcf\x11\xe0"),
     "RTF file": re.compile(rb"\{\\rtf"),
+    "picture": pictures.START,
 }
 _SUFFIXES = {".ipynb": "notebook"} | dict.fromkeys((".eml", ".mbox", ".mht", ".mhtml"), "mail file")
 _MAIL = re.compile(rb"(?i)(?!From [0-9a-f]{40} )(?:(?:From |[\w-]+:|[ \t]).*\n){0,200}MIME-Version:")  # not Git's patch
@@ -37,6 +39,7 @@ class Extracted(NamedTuple):
     first_line: int  # where that starts in the file
     guessed: str | None  # the legacy encoding that it was taken to have
     left_out: list[str]  # such as "hidden rows"
+    pictures: tuple[Picture, ...] = ()  # that the text has marks for
 
 
 def read_document(name: str | os.PathLike[str], encoding: str | None = None) -> str:
@@ -47,8 +50,15 @@ def read_document(name: str | os.PathLike[str], encoding: str | None = None) -> 
 
 
 def extract(
-    data: bytes, name: str, encoding: str | None = None, *, may_be_binary: bool = False, depth: int = 0
+    data: bytes,
+    name: str,
+    encoding: str | None = None,
+    *,
+    may_be_binary: bool = False,
+    sees: bool = False,
+    depth: int = 0,
 ) -> Extracted:
+    """Only for one who `sees` does it take a picture, or scanned pages."""
     guessed: str | None = None
 
     def inner(content: bytes, inner_name: str) -> str:
@@ -65,19 +75,21 @@ def extract(
     _check_size(len(data), data, name)
     if data.startswith(b"\x1f\x8b"):
         raise NoText(f"{name} is compressed; unpack it")
-    reading, kind = Reading(name, inner), _kind(data, name)
+    reading, kind = Reading(name, inner, [] if sees else None), _kind(data, name)
     if kind in (None, "notebook"):
         text, guessed = plain.decode(data, name, encoding, may_be_binary)
         text = _without_markup(text.lstrip("\ufeff"), reading)
     else:
         text = _from_bytes(data, str(kind), reading)
     text = _NOISE.sub("", plain.ESCAPES.sub("", text)).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    found_pictures = {each.digest: each for each in reading.pictures or ()}
     if not text.isascii():  # models learned composed accents
+        text = pictures.MARK.sub(lambda mark: mark[0] * (mark[1] in found_pictures), text)
         text = "".join(unicodedata.normalize("NFC", part) for part in _PILE.split(text))
     if not (body := (text := text.rstrip()).lstrip("\n")):
         but = f" but for {first_few(list(reading.left_out))}" if reading.left_out else ""
         raise NoText(f"{name} is empty{but}; give a file with text in it", "empty")
-    return Extracted(body, 1 + len(text) - len(body), guessed, list(reading.left_out))
+    return Extracted(body, 1 + len(text) - len(body), guessed, list(reading.left_out), tuple(found_pictures.values()))
 
 
 def _kind(data: bytes, name: str) -> str | None:
@@ -88,6 +100,12 @@ def _kind(data: bytes, name: str) -> str | None:
 
 
 def _from_bytes(data: bytes, kind: str, reading: Reading) -> str:
+    if kind == "picture":
+        if reading.pictures is None:
+            raise NoText(f"{reading.name} is a picture, and only text can be read here")
+        reading.pictures += pictures.read(data, reading.name)
+        pages = (f"{layout.mark('Page', each.page)}\n" * bool(each.page) + each.mark for each in reading.pictures)
+        return "\n\n".join(pages)
     if kind == "PDF":
         from sfi_gguf.files import pdf
 

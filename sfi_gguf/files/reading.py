@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from sfi_gguf.errors import InputError
+from sfi_gguf.files.pictures import Picture
 
 MAX_BYTES = 32 << 20  # of text: about 8 million tokens, more than any model's context
 MAX_IMPLIED_CELLS = 200_000  # those that a span or a repeat stands for, beyond ten for each that is written out
@@ -23,7 +24,8 @@ class Reading:
     """One file on its way to text."""
 
     name: str
-    inner: Callable[[bytes, str], str]  # the text of a file that it holds, from its bytes and its name
+    inner: Callable[[bytes, str], str] = lambda *_: ""  # the text of a file that it holds, from its bytes and name
+    pictures: list[Picture] | None = None  # that its text has marks for; None if only text is wanted
     left_out: dict[str, None] = field(default_factory=dict)
     _n_implied: int = 0
 

@@ -17,7 +17,7 @@ _AGAIN = "download it again"
 
 def check_model(path: Path) -> Header:
     """Returns the header of a complete language model, or raises ModelError. Reads no weights."""
-    header = _check_file(path)
+    header = check_file(path)
     metadata = header.metadata
     if metadata.get("general.type") == "adapter" or "adapter.type" in metadata:
         raise ModelError(
@@ -37,7 +37,7 @@ def check_model(path: Path) -> Header:
 
 def check_draft_model(path: Path, model: Path, its_header: Header) -> Header:
     """As `check_model`, for what is to draft for `model`. That may be an EAGLE-3 head."""
-    header = _check_file(path)
+    header = check_file(path)
     if (architecture := header.metadata.get("general.architecture")) not in _DRAFT_HEADS:
         return check_model(path)
     if architecture != "eagle3":
@@ -54,7 +54,7 @@ def check_adapter(path: Path, model: Path, its_header: Header) -> Header:
     """As `check_model`, for a LoRA adapter of `model`."""
     if path.is_file() and path.suffix == ".safetensors":
         raise ModelError(f"{path} is not in GGUF; convert it with llama.cpp's convert_lora_to_gguf.py")
-    metadata = (header := _check_file(path)).metadata
+    metadata = (header := check_file(path)).metadata
     if metadata.get("adapter.type") != "lora":
         raise ModelError(f"{path} is not a LoRA adapter; give a GGUF file from llama.cpp's convert_lora_to_gguf.py")
     if "adapter.alora.invocation_tokens" in metadata:
@@ -83,12 +83,12 @@ def _check_parts(path: Path, header: Header) -> Header:
         raise ModelError(f"{path} is a later part of a split model; give the first, {parts[0].name}")
     if "general.architecture" not in header.metadata:
         raise ModelError(f"{path} names no architecture; get another copy of the model")
-    every = [header, *map(_check_file, parts[1:])]
+    every = [header, *map(check_file, parts[1:])]
     n_bytes, has_draft_head = sum(each.n_bytes for each in every), any(each.has_draft_head for each in every)
     return replace(header, n_bytes=n_bytes, has_draft_head=has_draft_head)
 
 
-def _check_file(path: Path) -> Header:
+def check_file(path: Path) -> Header:
     if path.is_dir():
         inside = min(path.glob("*.gguf"), default=None)
         raise ModelError(f"{path} is a folder; give a GGUF file" + (f", such as {inside}" if inside else ""))

@@ -17,6 +17,7 @@ from sfi_gguf.models.disk import Need, check_room, spoken_size
 from sfi_gguf.models.names import HubName, choose, is_bare_name, models_among, parse_name, parts_of, quant_of
 from sfi_gguf.models.presets import Presets
 from sfi_gguf.models.progress import OnProgress, log
+from sfi_gguf.models.projectors import projector_among, projector_beside
 
 
 def resolve(name: str | os.PathLike[str], on_download: OnProgress | None = None) -> Path:
@@ -59,6 +60,31 @@ def presets_of(name: str | os.PathLike[str]) -> Presets:
     return Presets.from_modelfile(*target.modelfile()) if isinstance(target, ollama.Manifest) else Presets()
 
 
+def projector_of(name: str | os.PathLike[str]) -> Path | None:
+    """The file on disk with which that model sees pictures, unchecked."""
+    if not (path := find_local(os.fspath(name))):
+        return None
+    if path.parent.name == "blobs" and path.name.startswith("sha256-"):
+        target = _target(os.fspath(name))
+        manifest = _in_ollama(target) if isinstance(target, HubName) else target
+        return manifest.projector() if isinstance(manifest, ollama.Manifest) else None
+    parents = path.absolute().parents
+    in_hub = next((folder for folder in parents if folder.match("models--*/snapshots/*")), None)
+    return projector_beside(path, in_hub or next((each for _, each in lmstudio.repos() if each in parents), None))
+
+
+def fetch_projector(name: str, on_download: OnProgress | None = None) -> None:
+    """For a model that was downloaded without one. Its repository may have none."""
+    target, path = _target(name), find_local(name)
+    snapshots = _folders(target, hub.snapshots()) if isinstance(target, HubName) else []
+    if path and any(folder in path.parents for folder in snapshots) and not projector_of(name):
+        assert isinstance(target, HubName)
+        with suppress(hub.Unavailable):
+            files = hub.list_files(target.repo)
+            if projector_among(files, path.name, are_one_family=True):
+                _download(target.repo, files, choose(models_among(files), path.name) or path.name, on_download)
+
+
 def needs_download(name: str) -> bool:
     """Whether `resolve` would download or convert anything."""
     return isinstance(target := _target(name), HubName) and not _cached(target)
@@ -90,6 +116,10 @@ def _folders(name: HubName, repos: list[tuple[str, Path]]) -> list[Path]:
     return [folder for repo, folder in repos if repo.lower() == name.repo.lower()]
 
 
+def _in_ollama(name: HubName) -> ollama.Manifest | None:
+    return ollama.find(f"hf.co/{name.repo}:{name.quant or 'latest'}")
+
+
 def _cached(name: HubName) -> Path | None:
     complete: dict[str, Path] = {}
     for folder in _folders(name, hub.snapshots() + lmstudio.repos()):
@@ -97,7 +127,7 @@ def _cached(name: HubName) -> Path | None:
             complete.setdefault(file, folder / file)
     if chosen := choose(list(complete), name.quant):
         return complete[chosen]
-    if manifest := ollama.find(f"hf.co/{name.repo}:{name.quant or 'latest'}"):
+    if manifest := _in_ollama(name):
         with suppress(ModelError):
             return manifest.model()
     quant = quants.find(name.quant)
@@ -119,9 +149,16 @@ def _fetch(name: HubName, on_download: OnProgress | None) -> Path:
     if not (chosen := choose(models, name.quant)):
         offered = ", ".join(sorted({quant_of(file) for file in models}))
         raise ModelError(f"{name.repo} has no {name.quant}; choose one of {offered}")
-    check_room(name.repo, need := hub.need_for(name.repo, parts_of(chosen)))
-    log.info("downloading %s from %s, %s", chosen, name.repo, spoken_size(need.n_bytes))
-    return hub.download(name.repo, parts_of(chosen), on_download) / chosen
+    return _download(name.repo, files, chosen, on_download)
+
+
+def _download(repo: str, files: list[str], model: str, on_download: OnProgress | None) -> Path:
+    """Its projector comes first, so that a model on disk has that too."""
+    wanted = [*filter(None, [projector_among(files, model, are_one_family=True)]), *parts_of(model)]
+    check_room(repo, need := hub.need_for(repo, wanted))
+    what = model + " and its projector" * (len(wanted) > len(parts_of(model)))
+    log.info("downloading %s from %s, %s", what, repo, spoken_size(need.n_bytes))
+    return hub.download(repo, wanted, on_download) / model
 
 
 def _convert(name: HubName, files: list[str], on_download: OnProgress | None) -> Path:

@@ -45,6 +45,9 @@ class Manifest:
             raise ModelError(f"Ollama's {self.name} lacks its weights; run `ollama pull {self.name}`")
         return blobs[0]
 
+    def projector(self) -> Path | None:
+        return next(iter(self._layers().get("projector", ())), None)
+
     def modelfile(self) -> tuple[dict[str, Any], str]:
         """Its parameters and its system message."""
         layers = self._layers()

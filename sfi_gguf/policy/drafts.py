@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
+from itertools import takewhile
 from statistics import median
 
 from .config import MAX_DRAFT
@@ -98,7 +99,8 @@ class Drafter:
             if expected > best * costs[n]:
                 best, n_best = expected / costs[n], n
         known = self._tokens[self._source : self._source + n_best]
-        return [known[i % len(known)] for i in range(n_best)]  # a source that runs into the draft repeats
+        copied = (known[i % len(known)] for i in range(n_best))  # a source that runs into the draft repeats
+        return list(takewhile(lambda token: token >= 0, copied))  # up to a picture
 
     def _chance(self, length: int) -> float:
         usual = length**1.5 / (length**1.5 + 5)

@@ -32,7 +32,7 @@ class Echo:
         return len(self._index)
 
     def extend(self, folded_ids: Iterable[int]) -> None:
-        """Append ids (0 to 2**31 - 1) to the history. The last is the token being fed."""
+        """Append ids, as for `Suffixes`, to the history. The last is the token being fed."""
         self._index.extend(folded_ids)
 
     def truncate(self, length: int) -> None:

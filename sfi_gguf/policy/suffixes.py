@@ -74,7 +74,7 @@ class Suffixes:
         return len(self._history) - _PAD
 
     def extend(self, ids: Iterable[int]) -> None:
-        """They are from 0 to 2**31 - 1."""
+        """They have 32 bits, and none is -1."""
         self._history.fromlist(list(ids))
 
     def truncate(self, length: int) -> None:

@@ -35,8 +35,11 @@ class Vocabulary:
     def fold(self, token: int) -> int:
         """An id shared by the pieces that are equal after lower-casing and trimming spaces.
 
-        Ids are given out in order of first use, so they compare only within one Vocabulary.
+        Ids are given out in order of first use, so they compare only within one Vocabulary. A picture's row, whose
+        token is negative, is like no other.
         """
+        if token < 0:
+            return token
         folded = self._folded.get(token)
         if folded is None:
             text = _decode(self._piece(token)).lower().strip(" ")
@@ -61,7 +64,7 @@ class Vocabulary:
         return _decode(b"".join(map(self._piece, tokens)))
 
     def _piece(self, token: int) -> bytes:
-        piece = self._pieces.get(token)
+        piece = self._pieces.get(token) if token >= 0 else b""
         if piece is None:
             piece = self._pieces[token] = self._read_piece(int(token))
         return piece

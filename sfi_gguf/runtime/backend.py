@@ -40,7 +40,7 @@ class Gpu(NamedTuple):
 
 @functools.cache
 def start() -> None:
-    llama_cpp.llama_log_set(_on_log, None)
+    llama_cpp.llama_log_set(on_log, None)
     with logged():
         llama_cpp.llama_backend_init()
         _log.debug("CPU variant: %s", cpu_variant())
@@ -104,7 +104,7 @@ def cause(errors: list[str]) -> str:
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _on_log(level: int, text: bytes, data: int | None) -> None:
+def on_log(level: int, text: bytes, data: int | None) -> None:
     errors = getattr(_thread, "errors", None)
     if errors is None:
         if not sys.is_finalizing():

@@ -57,7 +57,7 @@ def choose_kinds(
 
 def quantize(rows: NDArray[np.float32], kind: Kind) -> NDArray[np.uint8] | None:
     """None if a value is not finite, or too large for `kind`. It releases the interpreter lock, so threads help."""
-    rows = np.ascontiguousarray(np.atleast_2d(rows), np.float32)
+    rows = np.ascontiguousarray(rows.reshape(-1, rows.shape[-1]), np.float32)
     if not np.isfinite(rows).all():  # some of ggml's searches abort on these
         return None
     stored = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)

@@ -111,7 +111,9 @@ class Weights:
         return [bos, *found] if wants_bos and found[:1] != [bos] else found
 
     def piece(self, token: int) -> bytes:
-        """A token's bytes, with a control token spelled out."""
+        """A token's bytes, with a control token spelled out. A picture's row has none."""
+        if token < 0:
+            return b""
         piece = self._pieces.get(token)
         if piece is None:
             size = -llama_cpp.llama_token_to_piece(self.vocab, token, None, 0, 0, True)
@@ -129,7 +131,7 @@ class Weights:
     def is_special(self, token: int) -> bool:
         """A control token, or an added one such as `<think>`: not the same thing as the text that spells it."""
         special = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
-        return bool(llama_cpp.llama_vocab_get_attr(self.vocab, token) & special)
+        return token < 0 or bool(llama_cpp.llama_vocab_get_attr(self.vocab, token) & special)
 
     def is_end(self, token: int) -> bool:
         """Whether the token ends a reply."""

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from sfi_gguf.server.errors import ApiError, client_gone
 
-MAX_BYTES = 16 << 20  # about four million tokens of English
+MAX_BYTES = 32 << 20  # about eight million tokens of English, or 24 MiB of pictures
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 

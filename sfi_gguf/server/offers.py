@@ -30,11 +30,12 @@ class Offer:
     is_plain: bool = True
     n_ctx: int | None = None  # if it is given one
     defaults: Options | None = None  # for replies, in place of the server's
+    can_see: bool = False
 
     @classmethod
     def of(cls, model: Model) -> Offer:
         """One that is loaded, and stays its caller's to close."""
-        return cls(name_of(model.name, model.path), model.path, lambda: model, lambda _: None)
+        return cls(name_of(model.name, model.path), model.path, lambda: model, lambda _: None, can_see=model.can_see)
 
     @property
     def is_sound(self) -> bool:

@@ -60,14 +60,18 @@ class Service:
         self.name, self.model, self.settings = name, model, settings
         self._responder = responder_of(model)
         self._scheduler = self._responder.scheduler
-        self.template = self._responder.template
+        self.template, self.sight = self._responder.template, self._responder.sight
         self.can_infill = self._scheduler.call(partial(can_infill, self._responder.weights))
         self.has_own_gpu = self._responder.pool.capacity.has_own_gpu
 
     def count_bytes(self) -> int:
         """The RAM that it has now."""
         pool = self._responder.pool
-        return pool.capacity.fixed_bytes + pool.capacity.ram_for([slot.shape for slot in pool.slots.all.copy()])
+        return (
+            pool.capacity.fixed_bytes
+            + self.sight.n_bytes
+            + pool.capacity.ram_for([slot.shape for slot in pool.slots.all.copy()])
+        )
 
     def reply(self, ask: Ask, answer: Answer, *, stream: bool) -> Plan:
         if ask.n * len(ask.prompts or "1") > MAX_REPLIES:
@@ -134,7 +138,9 @@ class Service:
         self._scheduler.call(partial(self._scheduler.forget, marks - staying, staying))
 
     def prompt(self, ask: Ask) -> Prompt:
-        render = partial(self._responder.render, checked_messages(ask.messages), checked(ask.options))
+        render = partial(
+            self._responder.render, checked_messages(ask.messages), checked(ask.options), None, ask.documents
+        )
         return self._scheduler.call(render)
 
     def tokenize(self, text: str, *, special: bool, add_bos: bool) -> list[int]:

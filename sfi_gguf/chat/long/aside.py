@@ -47,7 +47,9 @@ class Aside:
         """The tokens that could be added to their prompt, and still leave room for a reply. Negative if it is over."""
         options = self.options if messages[-1]["role"] == "assistant" else self.options | _NEW_REPLY
         try:
-            prompt = self.responder.scheduler.call(lambda: self.responder.render(messages, options))
+            prompt = self.responder.scheduler.call(
+                lambda: self.responder.render(messages, options, None, self.documents)
+            )
         except ContextError:
             return -1
         return self.responder.longest_prompt - len(prompt.tokens)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 
 from sfi_gguf.chat.long.aside import Aside
@@ -12,7 +13,9 @@ from sfi_gguf.chat.long.skim import skimmed
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.pace import SKIM_TOKENS
 from sfi_gguf.chat.task import ConversationState, Picked, View
+from sfi_gguf.files.read import first_few
 
+_log = logging.getLogger("sfi_gguf")
 _N_INDEXES = 2
 _N_PICKED = 4096  # turns of chats that have no `Conversation`
 
@@ -41,6 +44,8 @@ class Reader:
         texts = [each.text for each in shelf.documents]
         if room < 0 or (sum(map(len, texts)) < 16 * n_tokens and sum(aside.count(texts)) <= n_tokens):
             return None  # the files are not what is too long
+        if shelf.with_scans:
+            _log.warning("the scanned pages of %s are left out, since only text is cut", first_few(shelf.with_scans))
         if options.get("overflow") == "parts" and not options.get("skim"):
             return Parts(aside, shelf, room * 3 // 4).view()
         return skimmed(aside, shelf, self._index(aside, shelf), state.picked if state else self._trimmed(), n_tokens)

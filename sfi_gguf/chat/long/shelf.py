@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from sfi_gguf.chat.attachments import Attachments
+from sfi_gguf.chat.attachments import Attachments, attach
 from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Message
 from sfi_gguf.chat.messages import plain
@@ -30,6 +30,7 @@ class Shelf:
         self.messages = messages
         self.turns: list[Asked] = []
         self.short: list[Document] = []
+        self.with_scans: list[str] = []  # the files whose scanned pages are left out
         known, digest = Attachments(documents), hashlib.sha256()
         for at, message in enumerate(map(plain, messages)):
             if message["role"] in ("user", "assistant"):
@@ -40,6 +41,10 @@ class Shelf:
                 if sum(len(each.text) for each in files) <= _SHORT:
                     self.short += files
                     files, rest = [], message["content"]
+                elif any(each.pictures for each in files):  # no search finds them, so only whole ones can stay
+                    rest = attach([each for each in files if not each.has_text], words)
+                    self.with_scans += [each.name for each in files if each.pictures and each.has_text]
+                    files = [each.without_pictures() for each in files if each.has_text]
                 self.turns.append(Asked(at, words, rest, files, digest.hexdigest()[:32]))
         self.documents = tuple(dict.fromkeys(each for turn in self.turns for each in turn.files))
 

@@ -53,9 +53,9 @@ class Escaper:
     def mark(self, text: str) -> str:
         return self._starts.sub(rf"\g<0>{MARK}", text)
 
-    def tokenize(self, prompt: str) -> list[int]:
+    def tokenize(self, prompt: str, *, add_bos: bool = True) -> list[int]:
         first, *others = prompt.split(MARK)
-        tokens = self._weights.tokenize(first, special=True, add_bos=True)
+        tokens = self._weights.tokenize(first, special=True, add_bos=add_bos)
         for more in map(functools.cache(self._continued), others):
             tokens += more
         return tokens

@@ -8,12 +8,15 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from sfi_gguf.chat.events import Message
+from sfi_gguf.chat.messages import plain
 from sfi_gguf.chat.prompt.template import Prompt
 from sfi_gguf.engine.memory import REPLY_ROOM, Capacity
 from sfi_gguf.errors import ContextError
+from sfi_gguf.files.pictures import MARK
 
 _LEAST_ROOM = 64
 _DROPPED = "(This result was dropped to make room.)"
+_PICTURE = 4000  # bytes of text with about as many tokens
 _SAMPLE = 1 << 16  # characters
 _QUICK = 1 << 20  # characters that are tokenized without a thought
 
@@ -126,7 +129,12 @@ def _drop_results(
 
 
 def _offsets(messages: Sequence[Message]) -> list[int]:
-    return list(itertools.accumulate((len(str(message).encode()) for message in messages), initial=0))
+    def size(message: Message) -> int:
+        text = plain(message)["content"]
+        n_pictures = len(MARK.findall(text))
+        return len((text if n_pictures else str(message)).encode()) + _PICTURE * n_pictures
+
+    return list(itertools.accumulate(map(size, messages), initial=0))
 
 
 def reply_room(capacity: Capacity) -> int:

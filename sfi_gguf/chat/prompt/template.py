@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from numbers import Integral
@@ -19,8 +19,10 @@ from sfi_gguf.chat.prompt.escape import MARK, Escaper
 from sfi_gguf.chat.prompt.repairs import WAY_OUT, Repairs
 from sfi_gguf.chat.prompt.request import chat_request, plain_request, schema_of
 from sfi_gguf.chat.prompt.schemas import Schemas
+from sfi_gguf.chat.sight import Shown
 from sfi_gguf.chat.values import BoundedCopy
 from sfi_gguf.errors import InputError
+from sfi_gguf.files import pictures
 from sfi_gguf.runtime.weights import Weights
 
 _log = logging.getLogger("sfi_gguf")
@@ -34,6 +36,7 @@ class Prompt:
     tokens: list[int]
     form: ReplyFormat
     text: str = ""  # as the template wrote it
+    pictures: Sequence[Shown] = ()
 
     def __post_init__(self) -> None:
         if not self.tokens:
@@ -71,8 +74,14 @@ class Template:
         elif problem := self._open(""):
             self._fall_back(f"the model's chat template failed ({problem})")
 
-    def render(self, messages: list[Message], options: Options, today: date | None = None) -> Prompt:
-        """`messages` come from `checked_messages`. `today` is the date that the template sees."""
+    def render(
+        self,
+        messages: list[Message],
+        options: Options,
+        today: date | None = None,
+        seen: Mapping[str, Shown] | None = None,
+    ) -> Prompt:
+        """`messages` come from `checked_messages`, or with `seen` from `Sight.show`. The template's date is `today`."""
         if not messages:
             raise InputError("there are no messages to reply to")
         schemas = Schemas()
@@ -108,7 +117,14 @@ class Template:
             closing=self._repairs.closing(answer["reasoning_end"][0]) if answer["reasoning_end"] else "",
             used_ids=frozenset(used),
         )
-        return Prompt(self._escaper.tokenize(text), form, text.replace(MARK, ""))
+        first, *rest = pictures.MARK.split(text) if seen else [text]
+        tokens, digests = self._escaper.tokenize(first), rest[::2]
+        for digest, after in zip(digests, rest[1::2], strict=True):
+            tokens += seen[digest].tokens if seen and digest in seen else []
+            tokens += self._escaper.tokenize(after, add_bos=False) if after else []
+        return Prompt(
+            tokens, form, text.replace(MARK, ""), [each for at, each in (seen or {}).items() if at in digests]
+        )
 
     def raw(self, prompt: str | Sequence[int], options: Options) -> Prompt:
         """The prompt as it is. Here the spelling of a control token is that token."""

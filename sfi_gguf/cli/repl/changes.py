@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from sfi_gguf.chat.document import Document, Origin
@@ -23,8 +23,8 @@ def places(documents: Iterable[Document]) -> str:
 class Changes:
     """A file is read again only when its time or its size is new."""
 
-    def __init__(self, encoding: str | None) -> None:
-        self._encoding = encoding
+    def __init__(self, encoding: str | None, can_see: Callable[[], bool]) -> None:
+        self._encoding, self._can_see = encoding, can_see
         self._seen: dict[str, tuple[Origin | None, Document | None]] = {}  # by path
         self._told: set[str] = set()
 
@@ -44,11 +44,15 @@ class Changes:
             return old
         if path not in self._seen or self._seen[path][0] != origin:
             try:
-                found = read.extract(read.read_bytes(path), old.name, self._encoding) if origin else None
+                found = (
+                    read.extract(read.read_bytes(path), old.name, self._encoding, sees=self._can_see())
+                    if origin
+                    else None
+                )
             except InputError:
                 found = None
             if found and credentials.are_in(found.text) and not credentials.are_in(old.text):
                 _log.warning("%s now holds a key or credentials, so its new text is taken only by /read", old.name)
-                found = found._replace(text=old.text)
-            self._seen[path] = origin, found and Document("", found.text, first_line=found.first_line, origin=origin)
+                found = found._replace(text=old.text, pictures=old.pictures)
+            self._seen[path] = origin, found and Document.of("", found, origin)
         return self._seen[path][1]

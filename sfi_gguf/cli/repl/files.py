@@ -7,6 +7,7 @@ from sfi_gguf.chat.document import Document, read_files
 from sfi_gguf.cli.repl import paths, transcript
 from sfi_gguf.cli.repl.changes import places
 from sfi_gguf.cli.repl.session import Session
+from sfi_gguf.cli.repl.turn import counted_pictures
 from sfi_gguf.cli.terminal import note, printable, tell
 from sfi_gguf.errors import InputError
 
@@ -30,7 +31,7 @@ def attach_mentioned(session: Session, entry: str) -> str:
     if missing:
         note(f"there is no file {missing[0]:.80}, so it is sent as it is")
     had = set(session.conversation_documents())
-    named = read_files(found, encoding=session.encoding, exclude=session.exclude)
+    named = _read(session, found)
     if documents := session.attach([each for each in named if each not in had]):
         note(f"attached {transcript.names(documents)}")
     return message
@@ -38,9 +39,12 @@ def attach_mentioned(session: Session, entry: str) -> str:
 
 def announce(documents: Sequence[Document]) -> None:
     if documents:
-        n_characters = sum(len(document.text) for document in documents)
+        n_characters = sum(len(each.without_pictures().text) for each in documents)
+        n_pictures = sum(len(each.pictures) for each in documents)
+        sizes = [f"{n_characters:,} characters"] * bool(n_characters or not n_pictures)
+        sizes += [counted_pictures(n_pictures)] * bool(n_pictures)
         verb = "goes" if len(documents) == 1 else "go"
-        note(f"{transcript.names(documents)} {verb} with your next message ({n_characters:,} characters)")
+        note(f"{transcript.names(documents)} {verb} with your next message ({', '.join(sizes)})")
 
 
 def list_files(session: Session, argument: str) -> None:
@@ -52,11 +56,10 @@ def list_files(session: Session, argument: str) -> None:
         return _drop(session, paths.one(name.strip()))
     if argument:
         raise InputError("write /files, /files drop NAME, or /files clear")
-    count = session.conversation.model.count_tokens
     listed = [(each, "") for each in session.conversation_documents()]
     listed += [(each, " (with your next message)") for each in session.documents]
     for document, remark in listed:
-        tell(f"{count(document.text):>9,} tokens  {document.name}{remark}")
+        tell(f"{_count(session, document):>9,} tokens  {document.name}{remark}")
     return None if listed else note("there are no files; /read or @path attaches one")
 
 
@@ -77,8 +80,12 @@ def show_sources(session: Session, _: str) -> None:
             tell(f"  {line}")
 
 
+def _read(session: Session, names: list[str]) -> list[Document]:
+    return session.readable(read_files(names, encoding=session.encoding, exclude=session.exclude))
+
+
 def _attach(session: Session, names: list[str]) -> None:
-    named = read_files(names, encoding=session.encoding, exclude=session.exclude)
+    named = _read(session, names)
     had = {each.origin.path: each for each in session.conversation_documents() if each.origin}
     again = {each: had[each.origin.path] for each in named if each.origin and each.origin.path in had}
     for is_same, remark in (
@@ -88,6 +95,14 @@ def _attach(session: Session, names: list[str]) -> None:
         if some := [new for new, old in again.items() if (new.text == old.text) == is_same]:
             note(f"{transcript.names(some)}: {remark}")
     announce([each for each in session.attach(named) if each not in again])
+
+
+def _count(session: Session, document: Document) -> int:
+    count = session.conversation.model.count_tokens
+    if not (document.pictures and session.conversation.model.can_see):
+        return count(document.text)
+    whole, empty = ([{"role": "user", "content": text}] for text in (document.text, ""))
+    return count(whole, documents=[document]) - count(empty)
 
 
 def _drop(session: Session, name: str) -> None:

@@ -32,6 +32,7 @@ MODEL_FLAGS = {
     "rope_scale": float,
     "yarn_orig_ctx": int,
     "chat_template_file": str,
+    "mmproj": str,
     "lora": str,
     "lora_scale": float,
 }
@@ -167,7 +168,7 @@ def kept_options(chat: Path) -> dict[str, Any]:
 
 def save_flags(chat: Path, args: argparse.Namespace, options: Mapping[str, Any]) -> None:
     flags = {name: getattr(args, name) for name in (*MODEL_FLAGS, "preset")}
-    for name in ("chat_template_file", "lora"):
+    for name in ("chat_template_file", "lora", "mmproj"):
         if flags[name] and os.path.exists(flags[name]):  # noqa: PTH110
             flags[name] = str(Path(flags[name]).absolute())
     write_atomic(chat.with_name(_FLAGS), json.dumps(flags | {"options": options}).encode())

@@ -10,6 +10,7 @@ from typing import Any, cast
 from sfi_gguf.chat.conversation import Conversation, backlog, coverages, replace_documents, take_over
 from sfi_gguf.chat.document import Document
 from sfi_gguf.chat.events import Message, Result, Source
+from sfi_gguf.chat.model import responder_of
 from sfi_gguf.chat.options import Options, checked
 from sfi_gguf.chat.pace import SKIM_TOKENS, Backlog
 from sfi_gguf.chat.reply import Reply
@@ -48,7 +49,7 @@ class Session:
         self.stock = stock
         self.was_stopped = False  # whether Ctrl-C ended the last reply
         self._plain, self._quiet = plain, quiet
-        self._changes = Changes(encoding)
+        self._changes = Changes(encoding, lambda: self.conversation.model.can_see)
         self._chosen: dict[str, Any] = keeper.options if keeper else {}  # by /set and /think
         self._has_reloaded = False
         self._seed = 0
@@ -78,6 +79,9 @@ class Session:
 
     def conversation_documents(self) -> list[Document]:
         return [each for message in self.conversation.messages for each in self.conversation.split(message)[0]]
+
+    def readable(self, documents: Sequence[Document]) -> list[Document]:
+        return responder_of(self.conversation.model).sight.readable(documents)
 
     def attach(self, documents: Iterable[Document]) -> list[Document]:
         """To the next message. Returns those that are new to it."""
@@ -140,7 +144,12 @@ class Session:
     def ask(self, text: str) -> Result:
         n_messages = len(self.conversation.messages)
         seed = self._draw_seed()
-        if not text and len(self.documents) == 1 and self.options.get("overflow") == "drop":
+        if (
+            not text
+            and len(self.documents) == 1
+            and self.options.get("overflow") == "drop"
+            and not self.documents[0].pictures
+        ):
             # As llama.cpp's -f, the file is the prompt, with nothing after it. One that is too long stays a file.
             file = self.documents.pop()
             try:
@@ -154,8 +163,9 @@ class Session:
                 ),
                 self.documents,
             )
-        except ContextError:
-            self.documents = []  # or no message would ever fit
+        except InputError as error:
+            if isinstance(error, ContextError) or any(each.pictures for each in self.documents):
+                self.documents = []  # or no message would ever be taken
             raise
         if len(self.conversation.messages) > n_messages:
             self.documents = []

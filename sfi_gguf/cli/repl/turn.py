@@ -16,7 +16,7 @@ from sfi_gguf.cli.terminal import new_bar, note, styled_console, tell, warn
 from sfi_gguf.errors import FilesTooLong
 
 _WORTH_A_BAR = 128  # tokens
-_WORTH_A_SKIM = 120  # seconds
+_WORTH_TELLING, _WORTH_A_SKIM = 5, 120  # seconds
 _ENDINGS = {
     "length": "the reply reached the -n limit",
     "context": "the context is full, so the reply is cut short; a larger -c holds more",
@@ -29,12 +29,16 @@ class ReadingBar:
 
     def __init__(self, *, offers_skim: bool = False) -> None:
         self.reply: Reply | None = None
-        self._offers_skim = offers_skim
+        self._offers_skim, self._tells_time = offers_skim, False
         self._bar: Any = None
 
     def __call__(self, done: int, total: int) -> None:
-        if done == 0 and total > _WORTH_A_BAR and self._bar is None:
-            if not sys.stderr.isatty():
+        n_pictures = self.reply.pictures_to_read if self.reply else 0
+        if done == 0 and (total > _WORTH_A_BAR or n_pictures) and self._bar is None:
+            if n_pictures:
+                self._offers_skim, self._tells_time = False, True
+                note(f"reading {total:,} tokens, with {counted_pictures(n_pictures)}")
+            elif not sys.stderr.isatty():
                 note(f"reading {total:,} tokens")
             layout = "reading {n:,}/{total:,} tokens |{bar}| {desc}"
             self._bar = new_bar(total=total, bar_format=layout, dynamic_ncols=True)
@@ -43,6 +47,10 @@ class ReadingBar:
         elif done and self._bar is not None:
             if self.reply and self.reply.seconds_left is not None:
                 self._bar.set_description_str(f"{tqdm.format_interval(self.reply.seconds_left)} left", False)
+                if self._tells_time and self.reply.seconds_left > _WORTH_TELLING:
+                    self._bar.clear()
+                    note(f"this takes about {spoken(self.reply.seconds_left)}")
+                self._tells_time = False
                 if self._offers_skim and self.reply.seconds_left > _WORTH_A_SKIM:
                     self._offers_skim = False
                     self._bar.clear()
@@ -52,6 +60,10 @@ class ReadingBar:
     def close(self) -> None:
         if self._bar is not None:
             self._bar = self._bar.close()
+
+
+def counted_pictures(n: int) -> str:
+    return f"{n:,} picture{'s' * (n > 1)}"
 
 
 def ask_for_way(error: FilesTooLong) -> str | None:

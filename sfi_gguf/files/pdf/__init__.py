@@ -1,6 +1,7 @@
 """The text of a PDF, page by page, with what is filled in on its forms."""
 
 import ctypes
+import functools
 import itertools
 import logging
 import re
@@ -8,16 +9,21 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from sfi_gguf.errors import InputError
-from sfi_gguf.files import layout
+from sfi_gguf.files import layout, pictures
 from sfi_gguf.files.pdf import forms, glyphs, lines, tables
 from sfi_gguf.files.reading import Reading
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 MAX_PAGES = 10_000
+PAGE_SIDE = 1600  # pixels of a scanned page's longer side, or about 140 dpi
 MAX_STREAM = 64 << 20  # unpacked, of anything but a picture
 MAX_GLYPHS = 1_000_000  # on a page
 
@@ -42,7 +48,26 @@ def extract(data: bytes, reading: Reading) -> str:
                 raise InputError(f"{reading.name} needs a password; save a copy without one") from None
             raise
         with closing(document), forms.opened(document) as form:
-            return reading.joined(_read(document, form, reading), "\n\n")
+            return reading.joined(_read(document, data, form, reading), "\n\n")
+
+
+def render(data: bytes, number: int) -> "Image":
+    """A page of a file that `extract` has taken."""
+    with (
+        Reading("a scan").parsing("PDF"),
+        _pdfium,
+        closing(pdfium.PdfDocument(data)) as document,
+        closing(document[number - 1]) as page,
+        closing(page.render(PAGE_SIDE / max(page.get_size()))) as bitmap,
+    ):
+        image: Image = bitmap.to_pil().copy()
+    return image
+
+
+def _size_of(page: pdfium.PdfPage) -> tuple[int, int]:
+    sides = [max(side, 1) for side in page.get_size()]
+    width, height = (max(round(side * PAGE_SIDE / max(sides)), PAGE_SIDE // pictures.MAX_RATIO) for side in sides)
+    return width, height
 
 
 def _check_streams(data: bytes, name: str) -> None:
@@ -55,16 +80,17 @@ def _check_streams(data: bytes, name: str) -> None:
                     raise InputError(f"{name} has a part that unpacks to over {MAX_STREAM >> 20} MiB; leave that out")
 
 
-def _read(document: pdfium.PdfDocument, form: object, reading: Reading) -> Iterator[str]:
+def _read(document: pdfium.PdfDocument, data: bytes, form: object, reading: Reading) -> Iterator[str]:
     name = reading.name
     if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
         raise InputError(f"{name} is an XFA form, whose pages are a stand-in; print it to a PDF in Adobe Reader")
     if len(document) > MAX_PAGES:
         raise InputError(f"{name} has {len(document):,} pages, and the limit is {MAX_PAGES:,}; give a part")
     scans, unmapped, has_text = [], [], False
+    digest = functools.cache(functools.partial(pictures.digest_of, data))
     for number in range(1, len(document) + 1):
         with closing(document[number - 1]) as page:
-            found = glyphs.read(_text_page(page, number, name))
+            found, size = glyphs.read(_text_page(page, number, name)), _size_of(page)
             if abs((upright := -found.n_turns % 4 * 90) - page.get_rotation()) == 180:
                 page.set_rotation(upright)  # pdfium orders a line by how it is shown
                 found = glyphs.read(_text_page(page, number, name))
@@ -75,19 +101,25 @@ def _read(document: pdfium.PdfDocument, form: object, reading: Reading) -> Itera
                 unmapped.append(number)
             if n_letters < _STAMP and _pictured(page) > (_SCANNED if n_letters else 0):
                 scans.append(number)
+                if reading.pictures is not None:
+                    reading.pictures.append(
+                        pictures.Picture(pictures.page_digest(digest(), number), size, data, number)
+                    )
+                    text = "\n".join(filter(None, [reading.pictures[-1].mark, text]))
             else:
                 has_text |= n_letters > 0
         if text:
             yield f"{layout.mark('Page', number)}\n{text}"
+    has_text |= bool(reading.pictures)
     if unmapped and not has_text:
-        raise InputError(f"{name} has {_NO_MAP} {_pages(unmapped)}; run OCR on it, as ocrmypdf --force-ocr does")
+        raise InputError(f"{name} has {_NO_MAP} {layout.pages(unmapped)}; run OCR on it, as ocrmypdf --force-ocr does")
     if not has_text:
-        where = f" on {_pages(scans)}" if scans else ""
+        where = f" on {layout.pages(scans)}" if scans else ""
         raise InputError(f"{name} has no text{where}, so it is probably a scan; run OCR on it first, as ocrmypdf does")
     if unmapped:
-        reading.leave_out(f"text in {_NO_MAP} {_pages(unmapped)}")
-    if scans:
-        _log.warning("%s has a picture and no text on %s; if that is a scan, run OCR on it", name, _pages(scans))
+        reading.leave_out(f"text in {_NO_MAP} {layout.pages(unmapped)}")
+    if scans and not reading.pictures:
+        _log.warning("%s has a picture and no text on %s; if that is a scan, run OCR on it", name, layout.pages(scans))
 
 
 def _text_page(page: pdfium.PdfPage, number: int, name: str) -> pdfium.PdfTextPage:
@@ -114,10 +146,3 @@ def _pictured(page: pdfium.PdfPage) -> float:
     boxes = [picture.get_bounds() for picture in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE])]
     area = sum((right - left) * (top - bottom) for left, bottom, right, top in boxes)
     return float(area / max(page.get_width() * page.get_height(), 1))
-
-
-def _pages(numbers: list[int]) -> str:
-    """As in "pages 2, 5-9"."""
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:20])
-    return f"page{'s' * (len(numbers) > 1)} {listed}{' and more' * (len(runs) > 20)}"

@@ -150,16 +150,31 @@ class Granite(Architecture):
         yield Weight("shared_mlp.output_linear", "ffn_down", (width, hidden))
 
 
+class SmolVlm(Architecture):
+    """Llama's, beside an encoder of pictures."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        if (text := config["text_config"]).get("model_type", "llama") != "llama":
+            raise Unsupported(f"its language model is {text['model_type']}")
+        super().__init__(
+            {"num_attention_heads": 32} | text | {"tie_word_embeddings": config.get("tie_word_embeddings")}
+        )
+
+    def weights(self) -> Iterator[Weight]:
+        return (replace(w, source=w.source.replace("model.", "model.text_model.", 1)) for w in super().weights())
+
+
 _BY_CLASS = {
     "LlamaForCausalLM": Architecture,
     "LLaMAForCausalLM": Architecture,
     "SmolLM3ForCausalLM": SmolLm3,
     "GraniteMoeHybridForCausalLM": Granite,
+    "Idefics3ForConditionalGeneration": SmolVlm,
 }
 
 
 def architecture_of(config: dict[str, Any]) -> Architecture:
     found = (config.get("architectures") or [config.get("model_type")])[0]
     if found not in _BY_CLASS:
-        raise Unsupported(f"its architecture is {found}, and only Llama, SmolLM3 and dense Granite 4 convert")
+        raise Unsupported(f"its architecture is {found}, and only Llama, SmolLM3, SmolVLM and dense Granite 4 convert")
     return _BY_CLASS[found](config)

@@ -17,8 +17,9 @@ TOKENIZER = "tokenizer.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 GENERATION = "generation_config.json"
+PREPROCESSOR = "preprocessor_config.json"
 _NEEDED = (CONFIG, TOKENIZER, "tokenizer_config.json")
-SMALL_FILES = (*_NEEDED, "chat_template.jinja", "chat_template.json", GENERATION, INDEX)
+SMALL_FILES = (*_NEEDED, "chat_template.jinja", "chat_template.json", GENERATION, PREPROCESSOR, INDEX)
 
 _STORED: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
 

@@ -44,10 +44,11 @@ def n_bytes(kinds: Mapping[Weight, Kind]) -> int:
 
 def write_tensors(
     file: BinaryIO,
-    architecture: Architecture,
+    head_size: int,
     kinds: Mapping[Weight, Kind],
     tensors: Mapping[str, Tensor],
     on_progress: OnProgress | None,
+    last: NDArray[np.float32] | None = None,
 ) -> None:
     """GGUFWriter takes only whole tensors, and an embedding can be gigabytes in float32."""
     done, total, n_threads = 0, n_bytes(kinds), host.default_threads()
@@ -56,7 +57,7 @@ def write_tensors(
         for weight, kind in kinds.items():
             _align(file)
             tensor = tensors[weight.source]
-            for stored in _quantized(pool, _chunks(weight, tensor, architecture.head_size), kind, 2 * n_threads):
+            for stored in _quantized(pool, _chunks(weight, tensor, head_size), kind, 2 * n_threads):
                 if stored is None:
                     fault = f"values that are not finite, or too large for {kind.name}"
                     raise ModelError(f"{weight.source} in {tensor.file} has {fault}; get another copy of the model")
@@ -65,9 +66,9 @@ def write_tensors(
                     on_progress(done, total)
     finally:
         pool.shutdown(cancel_futures=True)
-    if architecture.rope_divisors is not None:
+    if last is not None:
         _align(file)
-        file.write(architecture.rope_divisors.tobytes())
+        file.write(last.tobytes())
     _align(file)
 
 

@@ -58,6 +58,7 @@ class ToolUseBlock(BaseModel):
 
 class ImageBlock(BaseModel):
     type: Literal["image"]
+    source: DocumentSource | None = None
 
 
 class ToolReferenceBlock(BaseModel):
@@ -104,7 +105,7 @@ def _text(content: str | Sequence[Block | ResultPart], files: media.Files, *, is
             elif isinstance(block, DocumentBlock):
                 yield files.decoded(block.title, block.source.data, is_new=is_new)
             elif isinstance(block, ImageBlock):
-                yield media.noted(media.UNSEEN, is_new=is_new)
+                yield files.image(block.source and block.source.data, is_new=is_new)
             elif isinstance(block, ToolReferenceBlock):
                 yield block.tool_name
 
@@ -141,7 +142,7 @@ class MessagesRequest(shared.Sampling, shared.Thinking, shared.Overflow):
     output_format: JsonSchema | None = None
 
     def ask(self, service: Service) -> Ask:
-        files, choice = media.Files(), self.tool_choice
+        files, choice = media.Files(service.sight), self.tool_choice
         messages = [{"role": "system", "content": text}] if (text := _text(self.system, files)) else []
         for turn in self.messages:
             messages += turn.messages(files, is_last=turn is self.messages[-1])

@@ -33,6 +33,7 @@ class FilePart(BaseModel):
 
 class MediaPart(BaseModel):
     type: Literal["input_image", "input_audio"]
+    image_url: str | None = None
 
 
 Part: TypeAlias = TextPart | RefusalPart | FilePart | MediaPart
@@ -107,7 +108,9 @@ def messages_of(items: Sequence[Item], files: media.Files) -> list[Message]:
         if isinstance(part, FilePart):
             return files.decoded(part.filename, part.file_data, is_new=is_new)
         if isinstance(part, MediaPart):
-            return media.noted(media.UNSEEN if part.type == "input_image" else media.UNHEARD, is_new=is_new)
+            return (
+                files.image(part.image_url, is_new=is_new) if part.type == "input_image" else media.audio(is_new=is_new)
+            )
         return part.text
 
     def text(parts: Parts, *, is_new: bool = False) -> str:

@@ -124,7 +124,7 @@ def routes(models: Models) -> list[Route]:
             "model_alias": service.name,
             "model_path": service.model.path.name,
             "chat_template": service.template.source,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": service.model.can_see, "audio": False},
             "build_info": f"sfi-gguf {__version__}",
         }
 

@@ -6,45 +6,58 @@ Elsewhere it becomes a note. Clients send their whole history each time, so a re
 
 from __future__ import annotations
 
-import base64
-import binascii
 from collections.abc import Iterable
 
 from sfi_gguf.chat.attachments import attach
 from sfi_gguf.chat.document import MAX_CHARACTERS, Document, from_bytes
+from sfi_gguf.chat.sight import UNSEEN, Sight
 from sfi_gguf.errors import InputError
+from sfi_gguf.files import pictures
 from sfi_gguf.server.errors import ApiError, invalid
 
 MAX_FILES = 256  # of one request
-UNSEEN = "(An image, which you cannot see.)"
 UNHEARD = "(Audio, which you cannot hear.)"
 UNREAD = "(A file, which you cannot read.)"
 
 
-def noted(note: str, *, is_new: bool) -> str:
-    """What stands in for an image or audio."""
+def audio(*, is_new: bool) -> str:
     if is_new:
-        message = "The model reads only text and files. Send the last message without its image or audio."
-        raise ApiError(400, "invalid_value", message)
-    return note
+        raise ApiError(400, "invalid_value", "Audio is not supported. Send the last message without it.")
+    return UNHEARD
 
 
 class Files:
-    """Those of one request."""
+    """Those of one request. Their `data` is base64, or a data: URL."""
 
-    def __init__(self) -> None:
+    def __init__(self, sight: Sight) -> None:
         self.documents: list[Document] = []
-        self._n_characters = 0
+        self._sight = sight
+        self._n_characters = self._n_images = 0
 
     def decoded(self, name: object, data: object, *, is_new: bool) -> Document | str:
-        """`data` is base64, or a data: URL."""
         try:
-            document = _read(name, data)
+            if not isinstance(name, str | None):
+                raise invalid("file", "its name must be a string")
+            (document,) = self._sight.readable([from_bytes(name or "file", _bytes_of("file", data))])
         except (ApiError, InputError):
             if is_new:
                 raise
             return UNREAD
         return self.added(document)
+
+    def image(self, data: object, *, is_new: bool) -> str:
+        """What stands for it among the texts."""
+        self._n_images += 1
+        name = f"image {self._n_images}"
+        try:
+            if not self._sight.file:
+                raise self._sight.refusal("the message has an image") if is_new else InputError(UNSEEN)
+            found = pictures.read(_bytes_of("image", data), name)
+        except (ApiError, InputError):
+            if is_new:
+                raise
+            return UNSEEN
+        return self.added(Document(name, "".join(each.mark for each in found), pictures=tuple(found))).text
 
     def added(self, document: Document) -> Document:
         self.documents.append(document)
@@ -54,18 +67,14 @@ class Files:
         return document
 
 
-def _read(name: object, data: object) -> Document:
-    if not isinstance(data, str) or not isinstance(name, str | None):
-        raise invalid("file", "it must come with its data, in base64; the server keeps no files and fetches no URL")
-    try:
-        raw = base64.b64decode("".join(data.rpartition(",")[2].split()), validate=True)
-    except (binascii.Error, ValueError):
-        raise invalid("file", "its data is not base64") from None
-    return from_bytes(name or "file", raw)
+def _bytes_of(what: str, data: object) -> bytes:
+    if (found := pictures.decoded(data)) is None:
+        raise invalid(what, "it must come with its data, in base64; the server keeps no files and fetches no URL")
+    return found
 
 
 def content_of(parts: Iterable[str | Document]) -> str:
     """The files first, as in a chat, so that another question about them finds them cached."""
     listed = list(parts)
-    words = "\n".join(part for part in listed if isinstance(part, str))
+    words = pictures.joined(part for part in listed if isinstance(part, str))
     return attach([part for part in listed if isinstance(part, Document)], words)

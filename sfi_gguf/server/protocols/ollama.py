@@ -76,12 +76,16 @@ class OllamaMessage(BaseModel):
     tool_call_id: str | None = None
     images: Items[object] | None = None
 
-    def message(self, *, is_last: bool) -> Message:
+    def message(self, files: media.Files, *, is_last: bool) -> Message:
         role, content = self.role.lower(), self.content
         if self.images:
-            content = f"{content or ''}\n{media.noted(media.UNSEEN, is_new=is_last and role != 'tool')}"
+            content = _with_images(content or "", self.images, files, is_new=is_last and role != "tool")
         same = {"content": content, "tool_calls": self.tool_calls, "tool_call_id": self.tool_call_id}
         return {"role": role, "reasoning_content": self.thinking, "name": self.tool_name, **same}
+
+
+def _with_images(text: str, images: list[object], files: media.Files, *, is_new: bool) -> str:
+    return media.content_of([*(files.image(image, is_new=is_new) for image in images), text])
 
 
 class OllamaChatRequest(_Request):
@@ -93,9 +97,10 @@ class OllamaChatRequest(_Request):
 
 
 class GenerateRequest(_Request):
-    lacking = {"images": ([],), "context": ([],), "template": ("",)}
+    lacking = {"context": ([],), "template": ("",)}
 
     prompt: str = ""
+    images: Items[object] | None = None
     suffix: str = ""
     system: str = ""
     raw: bool = False
@@ -187,7 +192,7 @@ def _described(offer: Offer, models: Models) -> tuple[Json, Json]:
     template = service.template.source if service else str(header.metadata.get("tokenizer.chat_template", ""))
     can_reason = service.template.can_reason if service else bool(re.search(r"think|reasoning", template, re.I))
     can_infill = service.can_infill if service else "tokenizer.ggml.fim_mid_token_id" in header.metadata
-    able = ["completion", "tools"] + ["thinking"] * can_reason + ["insert"] * can_infill
+    able = ["completion", "tools"] + ["thinking"] * can_reason + ["insert"] * can_infill + ["vision"] * offer.can_see
     able = ["embedding"] if header.embeds and offer is not models.chat else able
 
     family = header.metadata["general.architecture"]
@@ -213,20 +218,33 @@ def routes(models: Models) -> list[Route]:
         options = body.with_thinking(body.chosen(service.settings.defaults)) | shared.tool_options(
             body.tools, "auto", parallel=True
         )
-        messages = [each.message(is_last=each is body.messages[-1]) for each in body.messages]
+        files = media.Files(service.sight)
+        messages = [each.message(files, is_last=each is body.messages[-1]) for each in body.messages]
         if messages[1:] and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
             options["continue_final_message"] = True
-        return reply(service, Ask(options=options, messages=messages) if messages else None, body, is_chat=True)
+        return reply(
+            service,
+            Ask(options=options, messages=messages, documents=files.documents) if messages else None,
+            body,
+            is_chat=True,
+        )
 
     def generate(service: Service, body: GenerateRequest) -> Plan | Json:
         defaults = service.settings.defaults
         if body.suffix or body.raw:
+            if body.images:
+                raise invalid("images", "they cannot go with raw or a suffix")
             prompt = service.infill(body.prompt, body.suffix) if body.suffix else body.prompt
             ask = Ask(options=body.chosen(shared.plain_defaults(defaults)), prompts=[prompt])
         else:
-            said = [{"role": "system", "content": body.system}, {"role": "user", "content": body.prompt}]
-            ask = Ask(options=body.with_thinking(body.chosen(defaults)), messages=said[not body.system :])
-        return reply(service, ask if body.prompt or body.suffix else None, body, is_chat=False)
+            content = _with_images(body.prompt, body.images or [], files := media.Files(service.sight), is_new=True)
+            said = [{"role": "system", "content": body.system}, {"role": "user", "content": content}]
+            ask = Ask(
+                options=body.with_thinking(body.chosen(defaults)),
+                messages=said[not body.system :],
+                documents=files.documents,
+            )
+        return reply(service, ask if body.prompt or body.suffix or body.images else None, body, is_chat=False)
 
     def embed(service: Service, body: EmbedRequest) -> Plan:
         def whole(vectors: Vectors, n_tokens: int) -> Json:

@@ -24,8 +24,6 @@ from sfi_gguf.server.protocols import media, shared
 from sfi_gguf.server.routes import Body, Items, Route
 from sfi_gguf.server.service import MAX_REPLIES, Ask, Plan, Service, Vectors
 
-_NOTES = {"image_url": media.UNSEEN, "input_audio": media.UNHEARD}
-
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
@@ -124,7 +122,7 @@ class ChatRequest(ReplyRequest, shared.Thinking, shared.Overflow):
         options = self.with_thinking(self.options(service.settings.defaults)) | self._tool_options()
         options["logprobs"] = self.top_logprobs if self.logprobs or self.top_logprobs else None
         options["continue_final_message"] = self.continue_final_message
-        files = media.Files()
+        files = media.Files(service.sight)
         messages = [_with_files_read(each, files, is_last=each is self.messages[-1]) for each in self.messages]
         return Ask(options=self.with_overflow(options), messages=messages, documents=files.documents, n=self.n)
 
@@ -149,8 +147,11 @@ def _with_files_read(message: Message, files: media.Files, *, is_last: bool) -> 
         if kind == "file":
             file = part["file"] if isinstance(part.get("file"), dict) else {}
             documents.append(files.decoded(file.get("filename"), file.get("file_data"), is_new=is_new))
-        elif kind in _NOTES:
-            rest.append({"type": "text", "text": media.noted(_NOTES[kind], is_new=is_new)})
+        elif kind == "image_url":
+            url = part[kind].get("url") if isinstance(part.get(kind), dict) else part.get(kind)
+            rest.append({"type": "text", "text": files.image(url, is_new=is_new)})
+        elif kind == "input_audio":
+            rest.append({"type": "text", "text": media.audio(is_new=is_new)})
         else:
             rest.append(part)
     if not documents:

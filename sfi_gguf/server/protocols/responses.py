@@ -201,7 +201,7 @@ def routes(models: Models) -> list[Route]:
     store = Store()
 
     def create(service: Service, body: ResponsesRequest) -> Plan:
-        history, files = body.history(store), media.Files()
+        history, files = body.history(store), media.Files(service.sight)
         first = [{"role": "system", "content": body.instructions}] if body.instructions else []
         added = (tool for item in history if isinstance(item, ToolsItem) for tool in item.tools)
         toolbox, messages = Toolbox([*body.tools, *added]), first + messages_of(history, files)
