@@ -49,7 +49,7 @@ def pytest_xdist_make_scheduler(config, log):
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if {"smol", "granite"} & set(item.fixturenames):
+        if {"smol", "smolvlm", "granite"} & set(item.fixturenames):
             item.add_marker(pytest.mark.network)
             item.add_marker(pytest.mark.slow)
     yield
@@ -97,6 +97,12 @@ def fetch(name):
 def smol():
     """A real model: SmolLM2-135M-Instruct in Q8_0."""
     return fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    """A real model that sees pictures."""
+    return fetch("HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
 @pytest.fixture(scope="session")

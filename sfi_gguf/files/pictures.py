@@ -25,7 +25,7 @@ MAX_RATIO = 200  # of its sides
 MAX_PAGES = 1000  # of a TIFF file
 MARK = re.compile("\ufdd4([0-9a-f]{32})")  # a noncharacter and a digest
 START = re.compile(
-    rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a.{3}[\x00-\x1f]|RIFF.{4}WEBP|II[*+]\0|MM\0[*+]|BM.{12}[\x0c(48@l|]\0\0\0", re.S
+    rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP|II[*+]\0|MM\0[*+]|BM.{12}[\x0c(48@l|]\0\0\0", re.S
 )
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")

@@ -29,7 +29,9 @@ class Chunk:
         weakref.finalize(self, mtmd_cpp.mtmd_input_chunk_free, self.pointer)
         is_text, n = kind == mtmd_cpp.MTMD_INPUT_CHUNK_TYPE_TEXT, ctypes.c_size_t()
         tokens = mtmd_cpp.mtmd_input_chunk_get_tokens_text(original, ctypes.byref(n))
-        self.tokens: list[int] = tokens[: n.value] if is_text and n.value else []
+        self.tokens: list[int] = (
+            [each for each in tokens[: n.value] if each >= 0] if is_text else []
+        )  # -1: not in the vocabulary
         self.n_rows: int = 0 if is_text else mtmd_cpp.mtmd_input_chunk_get_n_tokens(original)
         self.n_positions: int = mtmd_cpp.mtmd_input_chunk_get_n_pos(original)
         self.is_causal = not mtmd_cpp.mtmd_decode_use_non_causal(ctx, original)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from model_files import write_model
 from tiny_models import CHAT_TEMPLATE
+from tiny_projectors import count_encodings, png, seeing_model
 from wired_models import write_marker_model, write_script_model
 
 from sfi_gguf import models
@@ -456,3 +457,17 @@ def test_a_closed_pipe_is_silent(tmp_path):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 141
+
+
+def test_pictures_go_in_by_each_way_and_are_encoded_once(chat, hello, tmp_path, monkeypatch):
+    model, encoded = seeing_model(tmp_path / "m", "qwen2vl"), count_encodings(monkeypatch)
+    for seed, name in enumerate("abc"):
+        Path(f"{name}.png").write_bytes(png(seed))
+    typed = "One\n/regen\n@b.png Two\n/read c.png\nThree\n/files\n"
+    said = chat(model, "-n", 4, "-f", "a.png", typed=typed).err
+    assert (encoded, said.count("with 1 picture]")) == ([192] * 3, 3)
+    assert "goes with your next message (1 picture)" in said and re.search(r"2\d\d tokens  b\.png", said)
+    assert "picture" not in chat("--continue", "-n", 4, "Four").err and len(encoded) == 3
+    Path("c.png").write_bytes(png(9))
+    assert "took the new text of" in chat("--continue", "-n", 4, typed="/reload\n/regen\n").err and len(encoded) == 4
+    assert "a.png is a picture, and a b.gguf cannot see" in chat(hello, "-f", "a.png", "Why?", status=1).err

@@ -18,6 +18,7 @@ from model_files import write_checkpoint, write_model
 from sfi_gguf.cli.main import main
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models import disk, find_local, local_models, resolve
+from sfi_gguf.models.locate import projector_of
 from sfi_gguf.models.names import HubName, choose, models_among, parse_name
 
 
@@ -122,7 +123,7 @@ def test_downloads_one_model_once(hub):
     assert find_local("u/r") is None
     path = resolve("u/r")
     assert resolve("hf.co/u/r:q4_k_m") == resolve("u/r") == find_local("u/r") == path
-    assert hub.requests == ["list", "m-Q4_K_M.gguf"]
+    assert hub.requests == ["list", "mmproj-Q4_K_M.gguf", "m-Q4_K_M.gguf"]
     assert resolve("u/r:Q8_0").name == "m-Q8_0.gguf"
     with pytest.raises(ModelError, match="no Q2_K; choose one of Q4_K_M, Q8_0"):
         resolve("u/r:Q2_K")
@@ -287,3 +288,15 @@ def test_progress_goes_to_the_callback_and_nothing_is_printed(hub, capfd, recwar
     assert converting == sorted(converting)
     assert converting[0][0] < converting[-1][0] == converting[-1][1]
     assert (*capfd.readouterr(), recwarn.list) == ("", "", [])
+
+
+def test_a_projector_comes_with_its_model_and_goes_with_the_last_one(hub):
+    for name in ("m-Q4_0.gguf", "m-Q8_0.gguf", "mmproj-F32.gguf", "mmproj-F16.gguf"):
+        write_model(hub.folder / name)
+    projector = resolve("u/r:Q4_0").with_name("mmproj-F16.gguf")
+    assert (hub.requests, projector_of("u/r:Q4_0")) == (["list", "mmproj-F16.gguf", "m-Q4_0.gguf"], projector)
+    projector.unlink()
+    assert not main(["pull", "u/r:Q4_0"]) and projector.exists()
+    resolve("u/r:Q8_0")
+    assert not main(["rm", "u/r:Q4_0"]) and projector.exists()
+    assert not main(["rm", "u/r:Q8_0"]) and not projector.exists()

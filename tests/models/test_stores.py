@@ -18,6 +18,7 @@ from sfi_gguf.cli.main import main
 from sfi_gguf.errors import ModelError
 from sfi_gguf.models import cache_folder, check, local_models, ollama, resolve
 from sfi_gguf.models.header import read_header
+from sfi_gguf.models.locate import projector_of
 
 OLD = "manifests/registry.ollama.ai"
 
@@ -214,3 +215,11 @@ def test_an_empty_list_says_where_it_looked(home, capsys):
     out, err = capsys.readouterr()
     assert out == ""
     assert all(str(home / folder) in err for folder in ("hub", "ollama", ".lmstudio"))
+
+
+def test_a_projector_is_found_in_each_store(home):
+    write(home / "ollama" / OLD / "library/seer/latest", manifest(home)[0])
+    assert projector_of("seer").read_bytes() == b"projector"
+    for name in ("m-Q4_0.gguf", "mmproj-other-f16.gguf"):
+        write(home / ".lmstudio/models/u/r" / name, write_model(home / "m.gguf").read_bytes())
+    assert projector_of("u/r").name == "mmproj-other-f16.gguf"
