@@ -20,7 +20,7 @@ MAX_PICTURE_BYTES = 256 << 20  # of those files that have pictures
 N_LARGEST = 5  # files that an error lists
 
 _log = logging.getLogger("sfi_gguf")
-_PICTURES = "pictures, which a pattern such as *.png takes"
+_PICTURES = "image (a pattern such as *.png takes those)"
 _SCANNED_PAGE = re.compile(rf"^--- Page \d+ ---\n{MARK.pattern}(?:\n\n|\Z)|{MARK.pattern}\n?", re.MULTILINE)
 _SECRET = "a key or credentials, read only if you name it alone"
 

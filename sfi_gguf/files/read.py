@@ -103,7 +103,10 @@ def _from_bytes(data: bytes, kind: str, reading: Reading) -> str:
     if kind == "picture":
         if reading.pictures is None:
             raise NoText(f"{reading.name} is a picture, and only text can be read here")
-        reading.pictures += pictures.read(data, reading.name)
+        try:
+            reading.pictures += pictures.read(data, reading.name)
+        except InputError as error:
+            raise NoText(str(error), "unreadable image") from error
         pages = (f"{layout.mark('Page', each.page)}\n" * bool(each.page) + each.mark for each in reading.pictures)
         return "\n\n".join(pages)
     if kind == "PDF":

@@ -61,7 +61,7 @@ def test_a_lone_surrogate_becomes_a_replacement_character():
         ({"role": "user", "contnet": "a"}, r"messages\[1\].content is missing"),
         ({"role": "user", "content": 3}, r"messages\[1\].content"),
         ({"role": "user", "content": b"a"}, r"messages\[1\] holds a bytes"),
-        ({"role": "user", "content": [{"type": "image_url"}]}, r"messages\[1\].content\[0\].*only text"),
+        ({"role": "user", "content": [{"type": "image_url"}]}, r"messages\[1\].content\[0\].*data: URL"),
         ({"role": "tool", "content": "a", "tool_call_id": 1}, r"messages\[1\].tool_call_id"),
         ({"role": "user", "content": "a", "tool_calls": [{}]}, r"messages\[1\].tool_calls"),
         ({"role": "assistant", "tool_calls": ["f"]}, r"messages\[1\].tool_calls\[0\]"),

@@ -63,7 +63,7 @@ def test_what_a_shell_made_of_a_pattern_may_have_files_without_text(chat, hello,
     Path("notes/old").mkdir()
     err = chat(hello, "-f", *sorted(Path("notes").iterdir()), "Why?").err.replace(os.sep, "/")
     assert attached() == ["notes/a.md", "notes/b.md"]
-    assert "skipped notes/__init__.py (empty), notes/logo.png (binary), notes/old (no text)" in err
+    assert "skipped notes/__init__.py (empty), notes/logo.png (unreadable image), notes/old (no text)" in err
     assert "is empty" in chat(hello, "-f", "notes/__init__.py", "notes/logo.png", "Why?", status=1).err
     assert "is empty" in chat(hello, "-f", "notes/a.md", "-f", "notes/__init__.py", "Why?", status=1).err
 

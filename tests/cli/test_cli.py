@@ -467,7 +467,7 @@ def test_pictures_go_in_by_each_way_and_are_encoded_once(chat, hello, tmp_path, 
     said = chat(model, "-n", 4, "-f", "a.png", typed=typed).err
     assert (encoded, said.count("with 1 picture]")) == ([192] * 3, 3)
     assert "goes with your next message (1 picture)" in said and re.search(r"2\d\d tokens  b\.png", said)
-    assert "picture" not in chat("--continue", "-n", 4, "Four").err and len(encoded) == 3
+    assert "picture" not in chat("--continue", "-n", 4, "-p", "Four").err and len(encoded) == 3
     Path("c.png").write_bytes(png(9))
     assert "took the new text of" in chat("--continue", "-n", 4, typed="/reload\n/regen\n").err and len(encoded) == 4
     assert "a.png is a picture, and a b.gguf cannot see" in chat(hello, "-f", "a.png", "Why?", status=1).err

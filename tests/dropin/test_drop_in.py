@@ -232,7 +232,7 @@ BAD_STATES = {
     "cut short": lambda tiny: _changed(_saved(tiny()), llama_state=b"x"),
     "damaged": lambda tiny: _changed(s := _saved(tiny()), llama_state=s.llama_state[:5000], llama_state_size=5000),
     "is damaged": lambda tiny: _changed(s := _saved(tiny()), llama_state=b"\xff" * s.llama_state_size),
-    "upgrade": lambda tiny: _changed(_saved(tiny()), sfi_format_version=3),
+    "upgrade": lambda tiny: _changed(_saved(tiny()), sfi_format_version=4),
     "not a bytes": lambda tiny: b"state",
 }
 

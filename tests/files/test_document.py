@@ -39,7 +39,7 @@ def test_utf8_cut_inside_a_character(tmp_path):
     [
         (b"", "empty"),
         (b"\xef\xbb\xbf \r\n", "empty"),
-        (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR", "binary"),
+        (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR", "is a picture, and only text"),
         (bytes(range(1, 256)), "binary"),
         (b"%PDF-1.7", "damaged PDF"),
         (b"PK\x03\x04", "damaged Office"),
@@ -107,7 +107,7 @@ def test_a_coloured_log_is_plain_text(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("file", "cause"),
-    [("none", "No such file"), ("a" * 300, "too long"), ("a\0", "NUL"), (3, "a path or a Document"), (b"a", "a path")],
+    [("none", "No such file"), ("a" * 300, "too long"), ("a\0", "NUL"), (3, "a path, bytes or a Document")],
 )
 def test_bad_names(file, cause):
     with pytest.raises(InputError, match=cause):

@@ -239,10 +239,10 @@ def test_a_filled_form_has_its_values():
 
 
 def test_scanned_pages_are_named(caplog):
-    read(make_pdf(*(picture() if n in (4, 11) else "Some text" for n in range(1, 21))))
+    extract(make_pdf(*(picture() if n in (4, 11) else "Some text" for n in range(1, 21))), "a.pdf")
     assert "no text on pages 4, 11;" in caplog.text
     with pytest.raises(InputError, match="no text on pages 1-3, so it is probably a scan"):
-        read(make_pdf(*[picture("Scanned at the front desk")] * 3))
+        extract(make_pdf(*[picture("Scanned at the front desk")] * 3), "a.pdf")
     assert "word" in read(make_pdf(picture("word " * 30)))  # after OCR
 
 

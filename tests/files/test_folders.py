@@ -45,7 +45,8 @@ def test_a_folder_skips_what_is_not_its_text_in_one_line(caplog):
     assert names("p") == ["p/a/z.md", "p/b.py"]
     (line,) = (record.message for record in caplog.records if record.name == "sfi_gguf")
     assert line.startswith(
-        "p: took 2 files, and skipped 2 binary, 1 empty, 2 hidden, 1 in .gitignore, 2 linked, 1 unreadable (p/bad.pdf"
+        "p: took 2 files, and skipped 1 binary, 1 empty, 2 hidden, 1 image (a pattern such as *.png takes those), "
+        "1 in .gitignore, 2 linked, 1 unreadable (p/bad.pdf"
     )
     assert names("p", encoding="cp1250") == ["p/a/z.md", "p/b.py"]
 
@@ -169,7 +170,7 @@ def test_what_only_speaks_of_keys_is_read():
 
 def test_nothing_to_read():
     make(**{"p/i.png": PNG})
-    with pytest.raises(InputError, match="no text in p: 1 binary"):
+    with pytest.raises(InputError, match="no text in p: 1 image"):
         names("p")
     with pytest.raises(InputError, match=r"no text in \*.md: it has no files"):
         names("*.md")

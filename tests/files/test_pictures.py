@@ -101,7 +101,7 @@ def test_a_folder_gives_its_pictures_only_to_a_pattern_that_names_them(tmp_path,
     for whole in (tmp_path, tmp_path / "*", tmp_path / "**/*.*"):
         with caplog.at_level(logging.WARNING):
             assert [each.text for each in read_files(whole)] == ["Words"]
-    assert "1 pictures, which a pattern such as *.png takes" in caplog.text
+    assert "1 image (a pattern such as *.png takes those)" in caplog.text
     assert [each.is_picture for each in read_files(tmp_path / "*.png")] == [True]
 
 

@@ -56,9 +56,13 @@ class ToolUseBlock(BaseModel):
     input: Json = {}
 
 
+class ImageSource(BaseModel):
+    data: str | None = None
+
+
 class ImageBlock(BaseModel):
     type: Literal["image"]
-    source: DocumentSource | None = None
+    source: ImageSource = ImageSource()
 
 
 class ToolReferenceBlock(BaseModel):
@@ -105,7 +109,7 @@ def _text(content: str | Sequence[Block | ResultPart], files: media.Files, *, is
             elif isinstance(block, DocumentBlock):
                 yield files.decoded(block.title, block.source.data, is_new=is_new)
             elif isinstance(block, ImageBlock):
-                yield files.image(block.source and block.source.data, is_new=is_new)
+                yield files.image(block.source.data, is_new=is_new)
             elif isinstance(block, ToolReferenceBlock):
                 yield block.tool_name
 
