@@ -192,7 +192,7 @@ class Conversation:
         Raises:
             StateError: The file cannot be read.
         """
-        saved = storage.read(path)
+        saved = storage.read(path, with_pictures=True)
         if (model := model or saved.model) is None:
             raise ModelError(f"{path} names no model; give one")
         remove_abandoned(storage.kv_path(path).parent, storage.expanded(path).name)

@@ -225,14 +225,19 @@ class _Reader:
         self._take(label, found, origin)
 
     def _take(self, label: str, found: read.Extracted, origin: Origin | None) -> None:
-        self.documents.append(Document.of(label, found, origin))
-        self._n_picture_bytes += sum(len(each.data) for each in found.pictures[:1])
+        document, n_bytes = Document.of(label, found, origin), sum(len(each.data) for each in found.pictures[:1])
+        if self._n_picture_bytes + n_bytes > MAX_PICTURE_BYTES:
+            limit = f"the limit of {MAX_PICTURE_BYTES >> 20} MiB for files with pictures"
+            if not document.has_text:
+                raise NoText(f"{label} is past {limit}; give fewer or smaller ones", f"past {limit}")
+            found.left_out.append(f"scanned pages, past {limit}")
+            document, n_bytes = document.without_pictures(), 0
+        self.documents.append(document)
+        self._n_picture_bytes += n_bytes
         self.found[label] = found
         self._n_characters += len(found.text)
 
     def _check_size(self) -> None:
-        if self._n_picture_bytes > MAX_PICTURE_BYTES:
-            raise InputError(f"the pictures and scans are over {MAX_PICTURE_BYTES >> 20} MiB in all; give fewer")
         if self._n_characters > MAX_CHARACTERS:
             largest = sorted(self.documents, key=lambda document: -len(document.text))[:N_LARGEST]
             raise InputError(

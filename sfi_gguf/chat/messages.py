@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from sfi_gguf.chat.events import Message
@@ -49,8 +48,10 @@ def pictures_in(messages: Iterable[Message]) -> Iterator[pictures.Picture]:
     for index, message in enumerate(messages):
         for part in message["content"] if isinstance(message.get("content"), list) else ():
             if part["type"] == "image_url":
-                first = pictures.read(data := _data_of(part) or b"", f"an image in messages[{index}]")[0]
-                yield replace(first, digest=pictures.digest_of(data), page=None)
+                first, *more = pictures.read(_data_of(part) or b"", name := f"an image in messages[{index}]")
+                if more:
+                    raise InputError(f"{name} has several pages; attach it as a file")
+                yield first
 
 
 def joined(start: Message, rest: Message) -> Message:

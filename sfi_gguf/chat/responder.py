@@ -19,7 +19,7 @@ from sfi_gguf.chat.options import Options, may_reason
 from sfi_gguf.chat.prompt import overflow
 from sfi_gguf.chat.prompt.template import Prompt, Template
 from sfi_gguf.chat.reply import Channel
-from sfi_gguf.chat.sight import Sight
+from sfi_gguf.chat.sight import Sight, with_parts
 from sfi_gguf.chat.task import ConversationState, Task, View
 from sfi_gguf.chat.turn import Turn
 from sfi_gguf.engine.draft_model import DraftModel
@@ -84,10 +84,10 @@ class Responder:
     ) -> Task:
         if not messages:
             raise InputError("there is no message to reply to; send one first")
-        options = self._with_presets(options)
+        options, known = self._with_presets(options), with_parts(documents, messages) if view else documents
 
         def render(kept: list[Message]) -> Prompt:
-            return self._checked(self.render(kept, options, state.today if state else None, documents))
+            return self._checked(self.render(kept, options, state.today if state else None, known))
 
         shown, way = view.messages if view else messages, options.get("overflow", "error")
         try:
@@ -173,6 +173,7 @@ class Responder:
     def _refusal(self, error: ContextError, documents: Sequence[Document], *, offers: bool) -> ContextError:
         message = f"{error}. {self._largest(documents)}" if len(documents) > 1 else str(error)
         n_in_files = self._about("".join(each.text for each in documents))
+        n_in_files += sum(self.sight.count_tokens(each) for each in documents if each.has_text)
         if not offers or error.n_tokens - n_in_files > max(self.longest_prompt // 2, error.n_tokens // 4):
             return ContextError(message, error.n_tokens, error.limit)
         speed = self._measured_pace()
@@ -195,8 +196,9 @@ class Responder:
         return len(self.weights.tokenize(sample, special=False)) * len(text) // max(len(sample), 1)
 
     def _largest(self, documents: Sequence[Document]) -> str:
-        longest = sorted(documents, key=lambda each: -len(each.text.encode(errors="replace")))[: 2 * N_LARGEST]
-        largest = sorted(((self._about(each.text), each.name) for each in longest), reverse=True)[:N_LARGEST]
+        longest = sorted(documents, key=lambda each: -overflow.size_of(each.text))[: 2 * N_LARGEST]
+        sizes = ((self._about(each.text) + self.sight.count_tokens(each), each.name) for each in longest)
+        largest = sorted(sizes, reverse=True)[:N_LARGEST]
         listed = ", ".join(f"{name} {n:,}" for n, name in largest)
         return f"The largest of the {len(documents):,} files, in tokens: {listed}"
 

@@ -65,6 +65,11 @@ def places(tokens: list[int], pictures: Iterable[Shown]) -> Iterator[tuple[Shown
                     yield shown, range(max(at - offset, 0), min(at - offset + len(shown.tokens), len(tokens)))
 
 
+def with_parts(documents: Sequence[Document], messages: Sequence[Message]) -> list[Document]:
+    """For a view of the messages, which has only the marks of their image parts."""
+    return [*documents, *(Document("image", each.mark, pictures=(each,)) for each in pictures_in(messages))]
+
+
 class Sight:
     """`show` and `close` are for the scheduler's thread. The projector is loaded at the first picture."""
 
@@ -119,6 +124,10 @@ class Sight:
         if not known.keys() >= digests.keys():
             raise InputError("a message has the mark of a picture that is not there; give its file as `documents`")
         return messages, {digest: self._shown(known[digest], self.file) for digest in digests}
+
+    def count_tokens(self, document: Document) -> int:
+        """Of its pictures."""
+        return sum(len(self._shown(each, self.file).tokens) for each in document.pictures) if self.file else 0
 
     def close(self) -> None:
         if self._projector:

@@ -71,7 +71,7 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         raise StateError(f"cannot save {path!s:.200}: {error.strerror}; an earlier file there is unchanged") from error
 
 
-def read(path: str | os.PathLike[str]) -> Saved:
+def read(path: str | os.PathLike[str], *, with_pictures: bool = False) -> Saved:
     try:
         with expanded(path).open("rb") as file:
             too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
@@ -88,7 +88,7 @@ def read(path: str | os.PathLike[str]) -> Saved:
         )
     try:
         checked_messages(content.get("messages"))
-        loose = list(_pictures(content.get("pictures", [])))
+        loose = list(_pictures(content.get("pictures", []))) if with_pictures else []
     except InputError as error:
         raise StateError(f"{path} is damaged: {error}") from error
     messages, model, tools = content["messages"], content.get("model"), content.get("tools")

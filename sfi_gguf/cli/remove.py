@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,13 +71,17 @@ def _delete(model: LocalModel) -> None:
 
     files = [model.path.with_name(part) for part in parts_of(model.path.name)]
     others = (projector_of(other.path) for other in local_models() if other.path != model.path)
-    if (projector := projector_of(model.path)) and projector not in others:
+    if (projector := projector_of(model.path)) and _in_any_revision(projector) not in map(_in_any_revision, others):
         files.append(projector)
     for file in files:
         if model.store == "Hugging Face":
             _delete_from_hub_cache(file)
         else:
             file.unlink()
+
+
+def _in_any_revision(file: Path | None) -> str:
+    return re.sub(r"/snapshots/[^/]+/", "/", file.as_posix()) if file else ""
 
 
 def _delete_from_hub_cache(file: Path) -> None:

@@ -45,6 +45,12 @@ _LOAD_FAILURES = ("Failed to load model", "Failed to create llama_context")  # h
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
+class _WithPictures(list[int]):
+    """A prompt. A stream may start to read it after another has been made."""
+
+    tiles: tiles.Tiles
+
+
 def _in_turn(method: Method) -> Method:
     """For whatever touches the context."""
 
@@ -271,6 +277,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
     def _complete(self, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
         if self._seed in _RANDOM:  # each seed follows from the last, so a loaded state repeats what came after it
             self._seed = self._first_seed
+        self._tiles = getattr(kwargs.get("prompt"), "tiles", self._tiles)
         yield from super()._create_completion(*args, **kwargs)
 
     def _reply_to(self, tokens: Sequence[int], *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:
@@ -280,6 +287,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         drafting = self._drafting = Drafting(self._context, None if self.draft_model is None else self._ask_draft_model)
         steps, sent = super().generate(tokens, *args, **kwargs), None
         history: list[int] = []
+        pictures = self._tiles
         try:
             while True:
                 try:
@@ -292,6 +300,7 @@ class Llama(upstream.Llama):  # type: ignore[misc]
                 sent = yield token
                 self._check_open()
                 if self._drafting is not drafting or self._turns.n_taken_over != n_taken_over:
+                    self._tiles = pictures
                     self._go_back_to(history)
                     self._sampler, self._drafting = sampler, drafting
         finally:
@@ -306,10 +315,9 @@ class Llama(upstream.Llama):  # type: ignore[misc]
         from sfi_gguf.runtime import projector
 
         listed, path = projector.chunks_in(mtmd, chunks), getattr(self.chat_handler, "clip_model_path", mtmd)
-        tokens, self._tiles = tiles.tokens_of(
-            listed, str(path), lambda i, _: projector.encode(mtmd, self.model, listed[i])
-        )
-        return tokens
+        tokens, found = tiles.tokens_of(listed, str(path), lambda i, _: projector.encode(mtmd, self.model, listed[i]))
+        (prompt := _WithPictures(tokens)).tiles = found
+        return prompt
 
     def _open_like(self, params: Any) -> Context:
         """Another context, with upstream's attention and this one's adapter."""

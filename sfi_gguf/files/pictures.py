@@ -10,7 +10,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -60,7 +60,9 @@ class Picture:
             image.seek((self.page or 1) - 1)
             if image.width * image.height > MAX_SHOWN:
                 image.draft(None, (min(self.size),) * 2)
-            ImageOps.exif_transpose(image, in_place=True)
+            image.load()
+            with suppress(Exception):  # a viewer passes over bad EXIF
+                ImageOps.exif_transpose(image, in_place=True)
             return _opaque(image).resize(self.size, Image.Resampling.LANCZOS).tobytes()
 
 
@@ -125,20 +127,21 @@ def _checked_size(image: Image, frame: int, name: str) -> tuple[int, int]:
     image.load()
     if image.format == "TIFF":  # loading has turned it
         width, height = image.size
-    if image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE:
-        width, height = height, width
+    with suppress(Exception):
+        if image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE:
+            width, height = height, width
     scale = min(math.sqrt(MAX_SHOWN / (width * height)), 1)
     return int(width * scale), int(height * scale)
 
 
 def _opaque(image: Image) -> Image:
     """In 8 bits of RGB. What is transparent is white, unless all else is light too."""
+    import numpy as np
     from PIL import Image
 
-    if image.mode.startswith("I"):
-        image = image.convert("I").point(lambda value: value / 257)
-    elif image.mode == "F":
-        image = image.point(lambda value: value * 255)
+    if image.mode[0] in "IF":  # only 16 bits have a usual white
+        white = 65535 if ";16" in image.mode else np.asarray(image).max() or 1
+        image = image.convert("F").point(lambda value: value * (255 / float(white)))
     if not image.has_transparency_data:
         return image.convert("RGB")
     image = image.convert("RGBA")

@@ -11,8 +11,9 @@ from sfi_gguf.models.check import check_file
 from sfi_gguf.models.names import choose, models_among, parts_of, quant_of
 
 _LEAST_WORK = 256 << 20  # bytes for the encoder's graph
-# These read a tile without a causal mask, and so in one batch. The rows are upstream's most for Gemma.
-_WHOLE = {"gemma3": 256} | dict.fromkeys(("gemma4v", "gemma4uv", "deepseek4v", "sensenova_u1"), 1120)
+# These read a tile without a causal mask, and so in one batch. llama.cpp's own programs allow 512 rows.
+_WHOLE = {"gemma3": 256} | dict.fromkeys(("gemma4v", "gemma4uv", "deepseek4v", "sensenova_u1"), 512)
+_CAUSAL = (("gemma4v", 1536), ("gemma4v", 2560))  # but for the two small sizes of Gemma 4, by their width
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class ProjectorFile:
         if not metadata.get("clip.has_vision_encoder"):
             raise ModelError(f"{path} is not a projector for pictures; give the model's file with mmproj in its name")
         kind = metadata.get("clip.projector_type") or metadata.get("clip.vision.projector_type")
-        return cls(path, header.n_bytes + max(header.n_bytes // 2, _LEAST_WORK), _WHOLE.get(str(kind), 0))
+        n_whole = 0 if (kind, metadata.get("clip.vision.projection_dim")) in _CAUSAL else _WHOLE.get(str(kind), 0)
+        return cls(path, header.n_bytes + max(header.n_bytes // 2, _LEAST_WORK), n_whole)
 
 
 def projector_among(files: Iterable[str], model: str, *, are_one_family: bool) -> str | None:

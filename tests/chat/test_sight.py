@@ -167,7 +167,8 @@ def test_a_picture_stays_with_an_edited_message_and_goes_with_a_deleted_one(seei
 def test_a_scanned_page_is_read_in_its_place_and_a_skim_leaves_it_out(seeing, encoded, caplog):
     pdf = make_pdf("the cat", picture(), *(words(12, seed) for seed in range(60)))
     with open_model(seeing("llama"), n_ctx=4096) as model:
-        reply = Conversation(model, **SHORT).stream("the key", files=[pdf])
+        chat = Conversation(model, **SHORT)
+        reply = chat.stream("the key", files=[pdf])
         reply.result()
         tokens, weights = contexts(model)[0].tokens, responder_of(model).weights
         at = next(at for at, token in enumerate(tokens) if token < 0)
@@ -176,6 +177,15 @@ def test_a_scanned_page_is_read_in_its_place_and_a_skim_leaves_it_out(seeing, en
         encoded.clear()
         assert Conversation(model, **SHORT).ask("the key", files=[pdf], skim=True, skim_tokens=300).coverage
     assert not encoded and "scanned pages of file 1 are left out" in caplog.text
+
+
+def test_scans_count_in_a_refusal_and_a_skim_gets_round_them(seeing):
+    files, earlier = [make_pdf("the cat", picture()), b"the dog"], [{"role": "user", "content": [image_part(png())]}]
+    with open_model(seeing(), n_ctx=2048) as model:
+        chat = Conversation(model, messages=[*earlier, {"role": "assistant", "content": "a"}], **SHORT)
+        with pytest.raises(InputError, match=r"in tokens: file 1 4,\d\d\d, .*--skim"):
+            chat.ask("the key", files=files)
+        assert chat.ask("the key", files=files, overflow="skim").prompt_tokens > 192
 
 
 def test_a_source_is_a_picture_or_its_page():

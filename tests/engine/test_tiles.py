@@ -114,6 +114,15 @@ def test_a_chat_handler_encodes_a_picture_once(tmp_path, monkeypatch, handler):
     assert rows == [192, 192]
 
 
+def test_streams_keep_their_own_pictures(tmp_path):
+    llm = seeing(seeing_model(tmp_path / "m", "qwen2vl"), sfi=SfiConfig.dense())
+    expected = ask(llm, png(1), "the cat", max_tokens=6)["choices"][0]["message"]["content"]
+    first, second = (ask(llm, png(seed), "the cat", max_tokens=6, stream=True) for seed in (1, 2))
+    chunks = [next(second), next(first), next(first), *second, *first]
+    own = [each["choices"][0]["delta"].get("content", "") for each in chunks if each["id"] == chunks[1]["id"]]
+    assert "".join(own) == expected
+
+
 def test_a_picture_that_needs_a_larger_batch_is_refused(tmp_path):
     llm = seeing(seeing_model(tmp_path / "m", "gemma3"), n_batch=64)
     with pytest.raises(InputError, match="256 tokens must fit in a batch"):

@@ -18,6 +18,7 @@ from sample_files import from_markdown, make_pdf, make_xlsx, picture, with_membe
 from sfi_gguf import InputError, read_files
 from sfi_gguf.chat.document import from_bytes
 from sfi_gguf.files import package, pdf
+from sfi_gguf.files.read import extract
 
 MARKDOWN = """\
 ## Harbour notes

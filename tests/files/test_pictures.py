@@ -122,3 +122,21 @@ def test_each_page_of_a_tiff_file_is_a_picture():
 
 def test_a_text_file_cannot_hold_a_pictures_mark():
     assert read_files(f"a{read_files(png())[0].text}b".encode())[0].text == "ab"
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "JPEG"])
+def test_bad_exif_is_passed_over(kind):
+    assert np.abs(shown(saved(flag(), kind, exif=b"Exif\0\0nonsense")) - np.array(flag())).mean() < 6
+
+
+@pytest.mark.parametrize("greys", [np.int32([[0, 255]]), np.int32([[0, 1 << 30]]), np.float32([[0, 1]])])
+def test_32_bits_are_scaled_to_their_lightest(greys):
+    assert shown(saved(Image.fromarray(greys), "TIFF"))[0, :, 0].tolist() == pytest.approx([0, 255], abs=1)
+
+
+def test_past_the_limit_a_pdf_still_gives_its_text(monkeypatch, caplog):
+    monkeypatch.setattr("sfi_gguf.chat.document.MAX_PICTURE_BYTES", 100)
+    assert read_files(make_pdf(picture(), "Words"))[0].text == "--- Page 2 ---\nWords"
+    assert "scanned pages, past the limit" in caplog.text
+    with pytest.raises(InputError, match="past the limit"):
+        read_files(png())

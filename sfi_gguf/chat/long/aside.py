@@ -11,6 +11,7 @@ from sfi_gguf.chat.events import Message, Result
 from sfi_gguf.chat.options import Options
 from sfi_gguf.chat.relay import Relay
 from sfi_gguf.chat.responder import Responder
+from sfi_gguf.chat.sight import with_parts
 from sfi_gguf.chat.task import Task, View
 from sfi_gguf.errors import ContextError
 
@@ -46,10 +47,9 @@ class Aside:
     def room_beside(self, messages: list[Message]) -> int:
         """The tokens that could be added to their prompt, and still leave room for a reply. Negative if it is over."""
         options = self.options if messages[-1]["role"] == "assistant" else self.options | _NEW_REPLY
+        documents = with_parts(self.documents, self.messages)
         try:
-            prompt = self.responder.scheduler.call(
-                lambda: self.responder.render(messages, options, None, self.documents)
-            )
+            prompt = self.responder.scheduler.call(lambda: self.responder.render(messages, options, None, documents))
         except ContextError:
             return -1
         return self.responder.longest_prompt - len(prompt.tokens)

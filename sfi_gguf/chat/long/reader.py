@@ -42,7 +42,8 @@ class Reader:
         room = aside.room_beside(kept)
         n_tokens = min(options.get("skim_tokens") or SKIM_TOKENS, room * 3 // 4)
         texts = [each.text for each in shelf.documents]
-        if room < 0 or (sum(map(len, texts)) < 16 * n_tokens and sum(aside.count(texts)) <= n_tokens):
+        is_short = not shelf.with_scans and sum(map(len, texts)) < 16 * n_tokens
+        if room < 0 or (is_short and sum(aside.count(texts)) <= n_tokens):
             return None  # the files are not what is too long
         if shelf.with_scans:
             _log.warning("the scanned pages of %s are left out, since only text is cut", first_few(shelf.with_scans))

@@ -38,7 +38,8 @@ class Shelf:
             if message["role"] == "user":
                 placed, words = known.split(message)
                 files, rest = [each.document for each in placed], words
-                if sum(len(each.text) for each in files) <= _SHORT:
+                has_scans = any(each.pictures and each.has_text for each in files)
+                if sum(len(each.text) for each in files) <= _SHORT and not has_scans:
                     self.short += files
                     files, rest = [], message["content"]
                 elif any(each.pictures for each in files):  # no search finds them, so only whole ones can stay

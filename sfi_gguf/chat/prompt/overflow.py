@@ -128,13 +128,15 @@ def _drop_results(
     return prompt, gone - first + sum(message["role"] == "tool" for message in messages[gone:end])
 
 
-def _offsets(messages: Sequence[Message]) -> list[int]:
-    def size(message: Message) -> int:
-        text = plain(message)["content"]
-        n_pictures = len(MARK.findall(text))
-        return len((text if n_pictures else str(message)).encode()) + _PICTURE * n_pictures
+def size_of(text: str) -> int:
+    """In bytes, where a picture counts as a page of text."""
+    return len(text.encode(errors="replace")) + _PICTURE * len(MARK.findall(text))
 
-    return list(itertools.accumulate(map(size, messages), initial=0))
+
+def _offsets(messages: Sequence[Message]) -> list[int]:
+    texts = ((plain(message)["content"], message) for message in messages)
+    sizes = (size_of(text if MARK.search(text) else str(message)) for text, message in texts)
+    return list(itertools.accumulate(sizes, initial=0))
 
 
 def reply_room(capacity: Capacity) -> int:

@@ -15,7 +15,7 @@ from sfi_gguf.errors import InputError
 from sfi_gguf.files import pictures
 from sfi_gguf.server.errors import ApiError, invalid
 
-MAX_FILES = 256  # of one request
+MAX_FILES, MAX_IMAGES = 256, 4096  # of one request
 UNHEARD = "(Audio, which you cannot hear.)"
 UNREAD = "(A file, which you cannot read.)"
 
@@ -32,7 +32,7 @@ class Files:
     def __init__(self, sight: Sight) -> None:
         self.documents: list[Document] = []
         self._sight = sight
-        self._n_characters = self._n_images = 0
+        self._n_characters = self._n_files = self._n_images = self._n_shown = 0
 
     def decoded(self, name: object, data: object, *, is_new: bool) -> Document | str:
         try:
@@ -57,12 +57,16 @@ class Files:
             if is_new:
                 raise
             return UNSEEN
-        return self.added(Document(name, "".join(each.mark for each in found), pictures=tuple(found))).text
+        self.documents.append(Document(name, "".join(each.mark for each in found), pictures=tuple(found)))
+        self._n_shown += len(found)
+        if self._n_shown > MAX_IMAGES:
+            raise invalid("image", f"a request may have {MAX_IMAGES:,}; leave out the oldest")
+        return self.documents[-1].text
 
     def added(self, document: Document) -> Document:
         self.documents.append(document)
-        self._n_characters += len(document.text)
-        if len(self.documents) > MAX_FILES or self._n_characters > MAX_CHARACTERS:
+        self._n_files, self._n_characters = self._n_files + 1, self._n_characters + len(document.text)
+        if self._n_files > MAX_FILES or self._n_characters > MAX_CHARACTERS:
             raise invalid("file", f"a request may have {MAX_FILES} files, with {MAX_CHARACTERS:,} characters in all")
         return document
 
