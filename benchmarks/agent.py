@@ -1,7 +1,9 @@
 """The whole time of `eval --tasks agent`'s chat, against stock llama.cpp. The engines take turns at each message.
 
 Each reads what is new in a prompt, and then takes a step for each token of the script's reply. Stock has llama.cpp's
-batch of 512, and runs with flash attention on and off. The ratio is against the better.
+batch of 512, and runs with flash attention on and off. The better counts, separately for reading and for writing.
+
+With `--every N`, stock takes only each Nth message, on a cache of random rows, and the ratio is over those messages.
 """
 
 from __future__ import annotations
@@ -10,6 +12,8 @@ import argparse
 import time
 from collections import deque
 from contextlib import ExitStack, closing
+
+import numpy as np
 
 from sfi_gguf.chat.prompt.template import Template
 from sfi_gguf.engine.config import ContextConfig
@@ -41,6 +45,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--depth", type=int, default=24_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--every", type=int, default=1, metavar="N")
     parser.add_argument("-t", "--threads", type=int, default=2)
     args = parser.parse_args()
     with backend.logged(), closing(Weights(resolve(args.model))) as weights, ExitStack() as stack:
@@ -52,13 +57,20 @@ def main() -> None:
         configs = [ContextConfig(sfi=SfiConfig(), n_threads=args.threads)]
         configs += [ContextConfig(sfi=None, n_threads=args.threads, n_batch=512, flash_attn=on) for on in (True, False)]
         contexts = [stack.enter_context(closing(open_context(weights, config, n_ctx))) for config in configs]
-        times = [[take(context, turn) for context in contexts] for turn in chat]
-    totals = []
-    for index, name in enumerate(("ours", "stock, flash attention on", "stock, flash attention off")):
-        reading, writing = map(sum, zip(*(each[index] for each in times), strict=True))
+        times, whole = [], 0.0
+        for index, turn in enumerate(chat):
+            n_held = common_length(contexts[0].tokens, turn.prompt)
+            whole += sum(ours := take(contexts[0], turn))
+            if index % args.every == args.every // 2:
+                for stock in contexts[1:] if args.every > 1 else ():
+                    stock.fill(turn.prompt[:n_held])
+                times.append([ours, *(take(stock, turn) for stock in contexts[1:])])
+    print(f"{len(chat[-1].prompt):,} tokens in {len(chat)} messages take {whole:.0f} s. In {len(times)} of them:")
+    totals = np.sum(times, axis=0)
+    names = ("ours", "stock, flash attention on", "stock, flash attention off")
+    for name, (reading, writing) in zip(names, totals, strict=True):
         print(f"{name}: reads for {reading:.0f} s, and writes for {writing:.0f} s")
-        totals.append(reading + writing)
-    print(f"{len(chat[-1].prompt):,} tokens in {len(chat)} messages: {min(totals[1:]) / totals[0]:.2f} times as fast")
+    print(f"{totals[1:].min(axis=0).sum() / totals[0].sum():.2f} times as fast")
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ class Scorecard:
                 for (of, policy), cost in self._costs.items()
                 if of == task and cost.rows_total
             }
-            results.append({"task": task, "measure": "rows read", "policies": shares})
+            results += [{"task": task, "measure": "rows read", "policies": shares}] * bool(shares)
         return results
 
 
