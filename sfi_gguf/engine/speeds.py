@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import json
 import logging
 import math
 import os
 import platform
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal
-
-from pydantic import BaseModel, Field, ValidationError
+from typing import TypedDict
 
 from sfi_gguf.atomic import write_atomic
 from sfi_gguf.errors import InputError
@@ -37,14 +36,9 @@ _MAX_AGE = 90 * 86400  # seconds; not every change of a machine shows in a key
 _unwritten: dict[object, int | None] = {}
 
 
-class _Entry(BaseModel):
-    value: int = Field(strict=True, ge=0, le=NEVER)
+class _Entry(TypedDict):
+    value: int
     time: float
-
-
-class _File(BaseModel):
-    format_version: Literal[1]
-    entries: dict[str, _Entry]
 
 
 def break_even(ctx: int) -> int:
@@ -112,21 +106,28 @@ def _kept(question: str, measure: Callable[[], int | None]) -> int | None:
     devices = ", ".join(f"{gpu.name} ({gpu.backend} {gpu.driver})" for gpu in backend.gpus())
     key = f"{__version__}; {platform.platform()}; {devices}; {question}"
     if entry := _entries().get(key):
-        return entry.value
+        return entry["value"]
     if (place := (cache_folder(), key)) in _unwritten:
         return _unwritten[place]
     with backend.logged():
         value = _unwritten[place] = measure()
     if value is not None:
-        content = _File(format_version=1, entries=_entries() | {key: _Entry(value=int(value), time=time.time())})
+        content = {"format_version": 1, "entries": _entries() | {key: _Entry(value=int(value), time=time.time())}}
         with contextlib.suppress(OSError):
-            write_atomic(cache_folder() / "devices.json", content.model_dump_json(indent=1).encode())
+            write_atomic(cache_folder() / "devices.json", json.dumps(content, indent=1).encode())
             del _unwritten[place]
     return value
 
 
 def _entries() -> dict[str, _Entry]:
-    with contextlib.suppress(OSError, ValidationError):
-        entries = _File.model_validate_json((cache_folder() / "devices.json").read_bytes()).entries
-        return {key: entry for key, entry in entries.items() if 0 <= time.time() - entry.time < _MAX_AGE}
+    def is_sound(entry: _Entry) -> bool:
+        return (
+            type(entry["value"]) is int and 0 <= entry["value"] <= NEVER and 0 <= time.time() - entry["time"] < _MAX_AGE
+        )
+
+    with contextlib.suppress(
+        OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
+    ):
+        if (content := json.loads((cache_folder() / "devices.json").read_bytes()))["format_version"] == 1:
+            return {key: entry for key, entry in content["entries"].items() if is_sound(entry)}
     return {}

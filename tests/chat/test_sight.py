@@ -260,7 +260,7 @@ def test_a_projector_counts_in_the_memory_plan(seeing, monkeypatch):
 def test_a_chat_without_pictures_loads_neither_mtmd_nor_pillow(seeing):
     code = (
         "import sys, sfi_gguf; chat = sfi_gguf.Conversation(sys.argv[1]); chat.ask('a', files=[b'b'], max_tokens=1);"
-        "print(chat.model.can_see, [name for name in sys.modules if 'mtmd' in name or name == 'PIL'])"
+        "print(chat.model.can_see, [name for name in sys.modules if 'mtmd' in name or name in ('PIL', 'pydantic')])"
     )
     assert subprocess.check_output([sys.executable, "-c", code, seeing()], text=True) == "True []\n"
 

@@ -102,7 +102,7 @@ def test_a_damaged_kv_file_is_a_miss(tiny, tmp_path, damage):
         (b"\x80\x04pickle", "not a saved conversation"),
         (b"[" * 100_000, "not a saved conversation"),
         (b'{"messages": []}', "not a saved conversation"),
-        (b'{"format": "sfi-gguf-conversation", "format_version": 2}', "upgrade"),
+        (b'{"format": "sfi-gguf-conversation", "format_version": 3}', "upgrade"),
         (b'{"format": "sfi-gguf-conversation", "format_version": 1, "messages": [3]}', r"damaged: messages\[0\]"),
         (None, "cannot read"),
     ],

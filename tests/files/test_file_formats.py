@@ -181,7 +181,7 @@ def test_reading_opens_no_socket(samples, tmp_path):
     (tmp_path / "a.html").write_text('<link rel=stylesheet href="http://127.0.0.1:9/a.css"><p>One')
     code = f"{NO_SOCKETS}\nfrom sfi_gguf import read_files\nprint(len(read_files(sys.argv[1:])), flush=True)"
     done = subprocess.run([sys.executable, "-c", code + "\nsocket.socket()", samples, tmp_path], capture_output=True)
-    assert (done.stdout, done.returncode) == (b"%d\n" % (len(SUFFIXES) + 1), -signal.SIGSYS), done.stderr
+    assert (done.stdout, done.returncode) == (b"%d\n" % (len(SUFFIXES) + 2), -signal.SIGSYS), done.stderr
 
 
 def test_threads_may_read_at_once(samples):

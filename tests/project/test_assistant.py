@@ -14,7 +14,7 @@ import pytest
 TESTS = Path(__file__).resolve().parents[1]
 EXAMPLES = TESTS.parent / "examples"
 # Our dependencies import these if they can. In a developer's environment, they would triple the time to freeze.
-INCIDENTAL = ("PIL", "fastapi", "fsspec", "matplotlib", "openai", "pydantic", "pygments", "pypdf", "pytest", "rich")
+INCIDENTAL = ("fastapi", "fsspec", "matplotlib", "openai", "pydantic", "pygments", "pypdf", "pytest", "rich")
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Xvfb")
 
@@ -71,6 +71,8 @@ def test_frozen_it_answers_what_is_typed(frozen, screen, smol, tmp_path):
 def test_frozen_it_has_the_licences_and_only_the_library(frozen):
     assert (frozen / "_internal/sfi_gguf/_llama_cpp/licenses/llama.cpp.txt").is_file()
     for reader in (
+        "PIL/_imaging.*",
+        "sfi_gguf/_llama_cpp/lib/*sfi-mtmd.*",
         "anydoc/_anydoc.*",
         "pypdfium2_raw/*pdfium.*",
         "pypdfium2_raw/version.json",
