@@ -96,8 +96,8 @@ def main() -> None:
                     if name == "dense":
                         expected.append(logprobs(context))
                         answer.append(int(expected[-1].argmax()))
-                    elif name == "default":
-                        divergences.append(np.exp(expected[at]) @ (expected[at] - logprobs(context)))
+                    elif name == "default":  # with no dot product, whose threads would spin beside the next step
+                        divergences.append(np.sum(np.exp(expected[at]) * (expected[at] - logprobs(context))))
                     began = time.perf_counter()
                     context.step([answer[at]])
                     writing[name] += time.perf_counter() - began
