@@ -143,6 +143,7 @@ class Slots:
                 self.before_drop(slot)
 
     def close(self) -> None:
+        self.before_taking = lambda _: None  # it may hold the model, whose finalizer holds this
         while self.all:
             self.drop(self.all[0])
 

@@ -1,7 +1,9 @@
 """Several models behind one server: their names, their memory, and how long they stay."""
 
+import gc
 import math
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -170,6 +172,23 @@ def test_keep_alive(listed, files):
         wait_until(lambda: loaded(server) == [])
 
 
+def test_unloaded_models_do_not_pile_up(files):
+    def load():
+        made.add(model := Model(files["me/a"], n_threads=1))
+        return model
+
+    def are_gone():
+        gc.collect()
+        return len(made) <= 1  # the last request is kept until the next
+
+    made = weakref.WeakSet()
+    with serving(None, listed=[Offer("me/a", files["me/a"], load)].copy) as server:
+        for _ in range(3):
+            ollama.Client(server.url).chat("me/a", user("Hi"), keep_alive=0)
+            wait_until(lambda: not loaded(server))
+        wait_until(are_gone)
+
+
 def test_times_as_ollama_writes_them():
     given = ("300", "5m", "1h30m", "1.5s", "0", "0s", "-1", "-1m", "-0")
     assert [*map(seconds_of, given)] == [300, 300, 5400, 1.5, 0, 0, math.inf, math.inf, 0]
@@ -192,7 +211,7 @@ def test_two_hundred_requests_alternate_among_three_models_with_room_for_two(lis
     room_for(2)
     with serving(None, listed=listed) as server, ThreadPoolExecutor(3) as clients:
         warm, after = run(range(60)), run(range(60, 200))
-    assert after[0] - warm[0] < 40 * MB and after[1] <= warm[1] + 6  # each load that leaked would cost more
+    assert after[0] - warm[0] < 40 * MB and after[1] <= warm[1] + 6
 
 
 @pytest.mark.slow
