@@ -79,12 +79,12 @@ def run(args: argparse.Namespace) -> int:
         recent.move_out_of_cache()
     earlier = recent.last() if args.resume else args.load and recent.saved_path(args.load)
     name, names_preset = model_name(args), bool(args.preset)
-    name = name and in_full(name)
+    name = name and in_full(name, args.settings.presets)
     if earlier and (saved := storage.read(earlier)).model and (name is None or _is_same_model(name, saved.model)):
         name = name or saved.model
         recent.restore_flags(Path(earlier), args)
     if name is None and args.default_model:
-        name = in_full(args.settings.take(args.default_model, args, args.given))
+        name = in_full(args.settings.take(args.default_model, args, args.given), args.settings.presets)
     if name is None and (name := recent.last_model()):
         note(f"using {name}, as last time")
     keeps_system = earlier and args.given.isdisjoint(("system_prompt", "system_prompt_file")) and not names_preset

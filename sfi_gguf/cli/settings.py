@@ -82,6 +82,7 @@ def read(parsers: Mapping[str, argparse.ArgumentParser]) -> UserSettings:
         raise InputError(f"{error} (the settings are in {path.parent}; --no-settings leaves them out)") from None
     except (tomli.TOMLDecodeError, RecursionError) as error:
         hint = "; put a Windows path in 'single quotes'" * bool(re.search(r"nescaped|hex value", str(error)))
+        hint += '; put text in "quotes"' * str(error).startswith("Invalid value")
         raise InputError(f"{path} is not valid TOML: {error}{hint}; correct it, or give --no-settings") from None
     return _Reader(path, parsers).settings(written)
 

@@ -54,6 +54,8 @@ def check_adapter(path: Path, model: Path, its_header: Header) -> Header:
     """As `check_model`, for a LoRA adapter of `model`."""
     if path.is_file() and path.suffix == ".safetensors":
         raise ModelError(f"{path} is not in GGUF; convert it with llama.cpp's convert_lora_to_gguf.py")
+    if not path.exists():
+        raise ModelError(f"the adapter {path} does not exist; give its GGUF file")
     metadata = (header := check_file(path)).metadata
     if metadata.get("adapter.type") != "lora":
         raise ModelError(f"{path} is not a LoRA adapter; give a GGUF file from llama.cpp's convert_lora_to_gguf.py")

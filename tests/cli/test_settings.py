@@ -79,6 +79,7 @@ def test_flags_beat_a_preset_which_beats_a_commands_table_and_then_the_top(write
         ("attention = 'sparse'", "attention: 'sparse' is not one of sfi"),
         ("format_version = 2", "upgrade sfi-gguf"),
         ('\n\nmodel = "C:\\Users\\a.gguf"', "line 3"),
+        ("model = qwen", 'put text in "quotes"'),
         ("a = " + "[" * 100_000, "not valid TOML"),
     ],
 )
@@ -95,6 +96,11 @@ def test_as_any_editor_saves_it(write, encoding):
     assert parsed("chat").system_prompt == "Grüß\ndich"
     write("", encoding)
     assert parsed("chat").system_prompt is None
+
+
+def test_a_misspelt_preset_gets_the_right_name(write, capfd):
+    write("[presets.brief]\nmodel = 'a'")
+    assert "did you mean brief?" in failure(capfd, "chat", "breif", "Hi")
 
 
 def test_the_current_folder_has_no_say(monkeypatch, tmp_path):

@@ -158,9 +158,13 @@ def test_typing(hello, start, tmp_path):
         terminal.child.send(keys)
         terminal.wait_for(completed)
     terminal.say(" good?")
+    (tmp_path / "b.txt").write_text("Bee.")
+    assert "/read attaches it" in terminal.say(f"Where is {tmp_path / 'b.txt'}?").replace("\n", "")
+    terminal.say(f"'{tmp_path / 'b.txt'}' What's this?")
     dragged = f"Text.\n\n--- End of {tmp_path / 'my notes.txt'} ---\n\nWhy?"
     mentioned = "Plan.\n\n--- End of docs/a plan.md ---\n\nIs docs/a plan.md good?"
-    assert questions(tmp_path) == [["one\n/two", "a\n大", "pasted\nlines", dragged, mentioned]]
+    with_words = [f"Where is {tmp_path / 'b.txt'}?", f"Bee.\n\n--- End of {tmp_path / 'b.txt'} ---\n\nWhat's this?"]
+    assert questions(tmp_path) == [["one\n/two", "a\n大", "pasted\nlines", dragged, mentioned, *with_words]]
     assert (tmp_path / "data/chats-v1/typed").stat().st_mode & 0o777 == 0o600
 
 

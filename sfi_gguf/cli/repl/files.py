@@ -25,13 +25,21 @@ def attach_dropped(session: Session, entry: str) -> bool:
     return bool(dropped)
 
 
-def attach_mentioned(session: Session, entry: str) -> str:
+def attach_typed(session: Session, entry: str) -> str:
+    """`attach_mentioned`, for a terminal, where a file may be dragged into the message."""
+    message, dragged, named = paths.dropped_into(entry)
+    if named:
+        note(f"{named[0]:.200} is sent as a name only; /read attaches it")
+    return attach_mentioned(session, message, dragged)
+
+
+def attach_mentioned(session: Session, entry: str, dragged: Sequence[str] = ()) -> str:
     """Attaches each @path, and returns the message with plain names in their place."""
     message, found, missing = paths.mentioned(entry)
     if missing:
         note(f"there is no file {missing[0]:.80}, so it is sent as it is")
     had = set(session.conversation_documents())
-    named = _read(session, found)
+    named = _read(session, [*dragged, *found])
     if documents := session.attach([each for each in named if each not in had]):
         note(f"attached {transcript.names(documents)}")
     return message

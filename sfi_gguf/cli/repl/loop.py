@@ -43,7 +43,7 @@ def _attempt(session: Session, entry: str, *, is_message: bool) -> None:
     had_documents = bool(session.documents)
     try:
         if is_message or not (files.attach_dropped(session, entry) or slash.run(session, entry)):
-            message = entry if is_message else files.attach_mentioned(session, entry)
+            message = entry if is_message else files.attach_typed(session, entry)
             had_documents = bool(session.documents)
             session.ask(message)
     except ContextError as error:

@@ -2,8 +2,10 @@
 
 import argparse
 import copy
+import difflib
 import os
 import re
+from collections.abc import Iterable
 
 from sfi_gguf.chat.model import Model
 from sfi_gguf.cli.model_options import OWN_FLAGS, open_model
@@ -14,11 +16,13 @@ from sfi_gguf.models import find_local, local_models, resolve
 from sfi_gguf.policy import SfiConfig
 
 
-def in_full(name: str) -> str:
+def in_full(name: str, presets: Iterable[str]) -> str:
     """`granite` is enough where it opens nothing else, and just one model's name starts so."""
     if not re.fullmatch(r"[\w.-]{4,100}", name) or os.path.lexists(name) or find_local(name):
         return name
     found = [each.name for each in local_models() if each.name.rpartition("/")[2].lower().startswith(name.lower())]
+    if not found and (close := difflib.get_close_matches(name, presets, n=1, cutoff=0.8)) and close != [name]:
+        raise InputError(f"there is no model or preset {name}; did you mean {close[0]}?")
     if len(found) != 1:
         return name
     note(f"using {found[0]}")
@@ -45,7 +49,7 @@ class Models:
         defaults = args.settings.by_command.get(args.command, {})
         new = argparse.Namespace(**vars(args) | args.before_preset)
         vars(new).update({flag: defaults.get(flag) for flag in MODEL_FLAGS} | dict.fromkeys(OWN_FLAGS))
-        name = in_full(args.settings.take(name, new, args.given - {*MODEL_FLAGS, *OWN_FLAGS}))
+        name = in_full(args.settings.take(name, new, args.given - {*MODEL_FLAGS, *OWN_FLAGS}), args.settings.presets)
         if new.no_history and not args.no_history:
             raise InputError(f"{new.preset} keeps no history, and this chat does; start `sfi-gguf chat {new.preset}`")
         new.no_history, new.no_cache = args.no_history, args.no_cache or new.no_cache

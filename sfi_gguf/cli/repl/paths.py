@@ -11,6 +11,8 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 _MENTION = re.compile(r'(?<![^\s(])@(?:"(?P<quoted>[^"\n]+)"|(?P<bare>(?:\\ |\S)+))')
+_WORD = re.compile(r"""'[^'\n]+'|"[^"\n]+"|(?:\\ |\S)+""")
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _PUNCTUATION = ".,;:!?)'\"。，？"
 _LONGEST_DROP = 8192  # characters
 
@@ -50,6 +52,20 @@ def dropped(text: str) -> list[str]:
     """The files, if `text` is nothing but their whole paths."""
     words = _words(text) if len(text) <= _LONGEST_DROP else []
     return words if all(os.path.isabs(word) and os.path.isfile(word) for word in words) else []
+
+
+def dropped_into(text: str) -> tuple[str, list[str], list[str]]:
+    """For a line with words beside whole paths: the message, the files to attach, and those that it only names.
+
+    Files at its start were dragged in, and so were pictures anywhere. Any other may just be what it talks about.
+    """
+    start, taken, named = 0, list[str](), list[str]()
+    for word in _WORD.finditer(text if len(text) <= _LONGEST_DROP and "\n" not in text else ""):
+        for path in dropped(word[0]) or dropped(word[0].rstrip(_PUNCTUATION)):
+            if is_first := not text[start : word.start()].strip():
+                start = word.end()
+            (taken if is_first or path.lower().endswith(_PICTURES) else named).append(path)
+    return text[start:].lstrip() if start else text, taken, named
 
 
 def _words(text: str) -> list[str]:
