@@ -1,7 +1,8 @@
 """Python's time for a token late in a long reply, against the first thousand, in the terminal and over HTTP.
 
 A tiny random model takes real steps, and is made to write a text: half as reasoning, and half as the answer.
-The time is the process's CPU time, less that inside llama.cpp's decode. The parser never rests.
+The time is the process's CPU time, less that inside llama.cpp's decode. The parser never rests. The first thousand
+steps are dense, and so plan no echo. The fourth thousand are fast ones, as all later ones are.
 """
 
 from __future__ import annotations
@@ -113,7 +114,7 @@ def main() -> None:
     ):
         weights = responder_of(model).weights
         start, end, text = (weights.tokenize(each, special=False) for each in ("<think>", "</think>", prose))
-        # The windows that are compared have the same words.
+        # The first and last windows have the same words.
         middle = itertools.islice(itertools.cycle(text[WINDOW:]), args.tokens // 2 - 2 * WINDOW)
         half = [*text[:WINDOW], *middle, *text[:WINDOW]]
         for name, way in WAYS.items():
@@ -122,12 +123,12 @@ def main() -> None:
                 clock: list[float] = []
                 with scripted(tokens := [*start[1:], *half, *end, *half], clock):
                     way(model, len(tokens))
-                firsts = (len(start), len(start) + len(half) - WINDOW, len(clock) - len(half), len(clock) - WINDOW)
+                firsts = (len(start), 3 * WINDOW, len(half) - WINDOW, len(clock) - len(half), len(clock) - WINDOW)
                 rounds.append([1e6 * (clock[at + WINDOW - 1] - clock[at]) / WINDOW for at in firsts])
-            first, half_way, answer, last = map(median, zip(*rounds, strict=True))
+            first, fourth, half_way, answer, last = map(median, zip(*rounds, strict=True))
             print(
-                f"{name}: reasoning {first:.0f} µs a token, then {half_way:.0f}; answer {answer:.0f}, then {last:.0f}. "
-                f"The last against the first: {last / first:.2f}"
+                f"{name}: reasoning {first:.0f} µs a token, {fourth:.0f} and {half_way:.0f}; answer {answer:.0f} and "
+                f"{last:.0f}. The last against the first: {last / first:.2f}; against the fourth: {last / fourth:.2f}"
             )
 
 
