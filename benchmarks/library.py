@@ -1,29 +1,22 @@
-"""What an app feels beside decoding speed: the prompt cache, cancelling, a stalled GUI, Python's share. Run it idle."""
+"""What an app feels beside decoding speed: the prompt cache, cancelling and a stalled GUI. Run it idle."""
 
 from __future__ import annotations
 
 import argparse
 import multiprocessing
 import random
-import statistics
 import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
-from sfi_gguf import Conversation, Model, SfiConfig
+from sfi_gguf import Conversation, Model
 from sfi_gguf.cli.options import MODEL_HELP, positive_int
-from sfi_gguf.engine.config import ContextConfig
 from sfi_gguf.measure import corpus
-from sfi_gguf.measure.bench import shapes, timing
 from sfi_gguf.models import resolve
-from sfi_gguf.policy import Kind
 from sfi_gguf.runtime.host import default_threads
 from sfi_gguf.runtime.weights import Weights
 
-# Python's work for a token does not depend on the layers, so a thin model reaches 30,000 tokens quickly.
-THIN = shapes.Shape(architecture="llama", layers=1, width=64, feed_forward=64, heads=1, kv_heads=1, vocabulary=32_000)
 TICK = 0.01  # seconds
 
 
@@ -66,35 +59,13 @@ def cancelling(model: str, document: str) -> None:
             print(f"{phase}: a cancel takes {longest}; the main thread stalls {1e3 * max(stalls):.0f} ms at most")
 
 
-def python_share(prose: str, n_tokens: int) -> None:
-    with tempfile.TemporaryDirectory(prefix="sfi-gguf-") as folder:
-        model = shapes.write_model(Path(folder) / "thin.gguf", THIN, prose)
-        for name, text in (("prose", prose), ("one token repeated", " ".join(["the"] * 100))):
-            engine = timing.Engine("sfi", SfiConfig())
-            job = timing.Job(
-                model=model,
-                engine=engine,
-                text=text,
-                depth=4096,
-                config=ContextConfig(sfi=engine.sfi, n_threads=1),
-                steps=n_tokens,
-                seconds=0,
-                batches=(),
-                state_file=None,
-            )
-            python = [step.seconds - step.native_seconds for step in timing.run(job).steps if step.kind == Kind.FAST]
-            early, late = (1e3 * statistics.mean(part) for part in (python[10:1000], python[-1000:]))
-            print(f"{name}: Python takes {early:.3f} ms of a fast step at first, {late:.3f} after {n_tokens:,} tokens")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", metavar="MODEL", help=MODEL_HELP)
-    add("--only", choices=("cache", "cancel", "python"))
+    add("--only", choices=("cache", "cancel"))
     add("--text", metavar="FILE", help="default: Python's documentation")
     add("--depth", type=positive_int, default=7000, metavar="N", help="tokens in the document (default: 7000)")
-    add("-n", "--tokens", type=positive_int, default=30_000, metavar="N", help="in the long reply (default: 30000)")
     args = parser.parse_args()
 
     prose, vocabulary = corpus.prose_from(args.text), Weights(resolve(args.model), vocab_only=True)
@@ -104,8 +75,6 @@ def main() -> None:
         prompt_cache(args.model, document)
     if args.only in (None, "cancel"):
         cancelling(args.model, document)
-    if args.only in (None, "python"):
-        python_share(prose, args.tokens)
 
 
 if __name__ == "__main__":
